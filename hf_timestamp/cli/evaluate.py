@@ -1,0 +1,18 @@
+"""`hf-timestamp evaluate`."""
+
+import json
+from argparse import Namespace
+
+from ..training.finetune import score_checkpoint
+from .common import print_scores, read_corpus
+
+
+def run(options: Namespace) -> None:
+    name, corpus = options.checkpoint or options.model, read_corpus(options)
+    scores = score_checkpoint(
+        name, corpus, options.all, options.context_length, options.max_eval_contexts, options.seed
+    )
+    if options.json:
+        print(json.dumps(scores))
+    else:
+        print_scores(scores)

@@ -1,0 +1,49 @@
+"""`hf-timestamp generate`."""
+
+import logging
+from argparse import Namespace
+from typing import Any
+
+from transformers import TextStreamer, set_seed
+
+from ..modeling.clock import UNKNOWN_TIME
+from ..modeling.instants import format_time
+from ..training.conversion import best_device, load_checkpoint
+from .common import time_format
+
+logger = logging.getLogger(__name__)
+
+
+def write(model: Any, processor: Any, inputs: Any, seed: int, temperature: float, **settings: Any) -> None:
+    """Prints the prompt and its continuation under their time, token by token where the search allows it."""
+    set_seed(seed)
+    time = int(inputs["timestamps"][0, -1])
+    print(f"[{'time unknown' if time == UNKNOWN_TIME else format_time(time)}] ", end="", flush=True)
+    settings |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    streamer = (
+        TextStreamer(processor.tokenizer, skip_special_tokens=True) if settings.get("num_beams", 1) == 1 else None
+    )
+    output = model.generate(
+        **inputs.to(model.device), streamer=streamer, pad_token_id=processor.separator_id, **settings
+    )
+    if streamer is None:
+        print(processor.decode(output[0], skip_special_tokens=True))
+
+
+def run(options: Namespace) -> None:
+    model, processor = load_checkpoint(options.checkpoint or options.model)
+    if options.time is None and processor.uses_time:
+        raise ValueError("This model uses time. Give --time with a date, or --time unknown.")
+    for source in filter(None, (options.source, options.reply_source)):
+        if processor.sources and not processor.source_ids([source])[0]:
+            logger.warning(f'The model has no embedding for {source!r}, and uses the "unknown" source.')
+    model.to(best_device())
+    for time in options.time or ["unknown"]:
+        events = [(options.prompt, time, options.source)]
+        if options.reply_time or options.reply_source:
+            events.append(("", options.reply_time or time, options.reply_source))
+        texts, times, sources = zip(*events, strict=True)
+        known = [None if time == "unknown" else time for time in times]
+        inputs = processor([texts], [known], [sources], return_tensors="pt", **time_format(options))
+        settings = {"max_new_tokens": options.max_new_tokens, "num_beams": options.num_beams}
+        write(model, processor, inputs, options.seed, options.temperature, **settings)

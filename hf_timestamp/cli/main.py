@@ -1,0 +1,31 @@
+"""The `hf-timestamp` command."""
+
+import logging
+import os
+import sys
+from importlib import import_module
+
+from .options import build_parser
+
+TRAINING_COMMANDS = ("demo", "train")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = build_parser()
+    options, rest = parser.parse_known_args(argv)
+    if rest and options.command not in TRAINING_COMMANDS:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    options.training_flags = rest
+
+    logger, handler = logging.getLogger("hf_timestamp"), logging.StreamHandler()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    try:
+        import_module(f".{options.command}", __package__).run(options)
+    except (ValueError, OSError, FloatingPointError) as error:
+        print(f"hf-timestamp: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        raise SystemExit(1) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,109 @@
+"""The command line's grammar. It imports nothing slow, so that `--help` is instant."""
+
+import argparse
+from typing import Any
+
+from .. import __version__
+
+
+def _add(group: Any, flag: str, text: str, **settings: Any) -> None:
+    """Each flag also takes the underscores that transformers' flags have."""
+    group.add_argument(*dict.fromkeys([f"--{flag}", f"--{flag.replace('-', '_')}"]), help=text, **settings)
+
+
+def _time_format(group: Any) -> None:
+    _add(group, "timezone", "the zone of times that name none, such as Europe/Paris (default: UTC)", metavar="ZONE")
+    _add(group, "date-order", "the order of a date such as 01/02/03", choices=["dmy", "mdy", "ymd"])
+    _add(group, "time-unit", "what a plain number is", choices=["year", "yyyymmdd", "s", "ms", "us", "ns"])
+    _add(
+        group, "latest-year", "the latest year that two digits can mean (default: this year)", type=int, metavar="YEAR"
+    )
+
+
+def _corpus(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("corpus")
+    _add(group, "data", "files, a folder, a glob or a Hub data set", nargs="+", required=True)
+    _add(group, "text-column", "dots reach nested fields (default: the obvious column)", metavar="NAME")
+    _add(group, "time-column", "(default: the obvious column)", metavar="NAME")
+    _add(group, "source-column", "who wrote each event (default: no sources)", metavar="NAME")
+    _add(group, "stream-column", "events with the same value share timelines (default: one stream)", metavar="NAME")
+    _time_format(group)
+    _add(group, "encoding", "the encoding of text files (default: utf-8)", default="utf-8")
+    _add(group, "data-split", "a Hub data set's split (default: train)", metavar="NAME")
+    _add(group, "data-config", "a Hub data set's configuration", metavar="NAME")
+
+
+def _run(parser: argparse.ArgumentParser, model: str | None = None, output_dir: str | None = None) -> None:
+    parser.epilog = "Every flag of transformers' TrainingArguments works too, such as --learning-rate and --bf16."
+    group = parser.add_argument_group("run")
+    _add(group, "model", "a Hub name or a folder", required=model is None, default=model)
+    _add(group, "output-dir", "where the checkpoint goes", required=output_dir is None, default=output_dir)
+    _add(group, "max-steps", "the number of training steps", type=int, metavar="N")
+    _add(group, "seed", "(default: 42)", type=int, metavar="N")
+    _add(group, "resume", "continue the run in the output folder, if there is one", action="store_true")
+    _add(group, "overwrite-output-dir", "replace the run in the output folder", action="store_true")
+    _add(group, "max-eval-contexts", "contexts scored in each split (default: 200)", type=int, default=200, metavar="N")
+
+    group = parser.add_argument_group("time channel")
+    modes = ["ordinal", "embedding", "fixed_rotation", "rotation", "both"]
+    _add(group, "mode", "where time enters (default: embedding)", choices=modes)
+    _add(group, "cycles", "periods, as names (hour, day, week, year) or seconds", nargs="*", metavar="PERIOD")
+    _add(group, "time-encoding", "the embedding's form (default: fitted)", choices=["fitted", "paper000", "paper002"])
+    _add(group, "angles", "the angles' form (default: fitted)", choices=["fitted", "paper003"])
+    _add(group, "min-source-count", 'rarer sources share the "unknown" entry (default: 3)', type=int, metavar="N")
+    _add(group, "time-learning-rate", "(default: 0.003)", type=float, metavar="RATE")
+    _add(group, "time-dropout", "how often a time or a source is hidden (default: 0.1)", type=float, metavar="SHARE")
+
+    group = parser.add_argument_group("examples")
+    _add(group, "context-length", "the most tokens in a context", type=int, metavar="N")
+    samplings = ["consecutive", "single", "random", "log_uniform"]
+    _add(group, "sampling", "which events share a context (default: consecutive)", choices=samplings)
+    _add(group, "heldout-fraction", "the share of events in held-out spans", type=float, metavar="SHARE")
+    _add(group, "future-fraction", "the share of events kept back as the future", type=float, metavar="SHARE")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="hf-timestamp", description="Give a language model a sense of when a text was written, and by whom."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+
+    def checkpoint(parser: argparse.ArgumentParser) -> None:
+        group = parser.add_mutually_exclusive_group(required=True)
+        group.add_argument("checkpoint", nargs="?", help="a trained model: a folder or a Hub name")
+        _add(group, "model", "the same, as a flag")
+
+    demo = command("demo", "fine-tune pythia-14m on the State of the Union addresses")
+    _run(demo, "EleutherAI/pythia-14m", "hf-timestamp-demo")
+
+    train = command("train", "convert a model and fine-tune it on a timestamped corpus")
+    _corpus(train)
+    _run(train)
+
+    evaluate = command("evaluate", "score a corpus with its true dates, shuffled dates and no dates")
+    checkpoint(evaluate)
+    _corpus(evaluate)
+    _add(evaluate, "all", "score every event, even those that the model was trained on", action="store_true")
+    _add(evaluate, "context-length", "(default: that of training)", type=int, metavar="N")
+    _add(evaluate, "max-eval-contexts", "contexts scored in each split (default: all)", type=int, metavar="N")
+    _add(evaluate, "seed", "the seed of the sample and the shuffle (default: 0)", type=int, default=0, metavar="N")
+    _add(evaluate, "json", "print JSON in place of the table", action="store_true")
+
+    generate = command("generate", "continue a prompt as of a given time")
+    checkpoint(generate)
+    _add(generate, "prompt", "the text to continue", default="")
+    when = '"unknown", or one or more times; each gives one continuation'
+    generate.add_argument("--time", "--timestamp", nargs="+", help=when)
+    _add(generate, "source", "who is writing")
+    _add(generate, "reply-time", "write a new event at this time, in place of continuing the prompt")
+    _add(generate, "reply-source", "write a new event by this source")
+    _time_format(generate)
+    _add(generate, "max-new-tokens", "(default: 60)", type=int, default=60, metavar="N")
+    _add(generate, "temperature", "0 takes the likeliest token (default: 0.7)", type=float, default=0.7)
+    _add(generate, "num-beams", "(default: 1)", type=int, default=1, metavar="N")
+    _add(generate, "seed", "(default: 0)", type=int, default=0, metavar="N")
+    return parser

@@ -1,0 +1,48 @@
+"""`hf-timestamp train`."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import datasets
+from transformers import HfArgumentParser, TrainingArguments
+
+from ..modeling import TimestampForCausalLM, TimestampProcessor
+from ..training.finetune import TRAINING_DEFAULTS, Recipe, finetune
+from ..training.output_folder import check_folder
+from .common import given, print_scores, read_corpus
+
+
+def training_arguments(options: Namespace, defaults: dict[str, Any]) -> TrainingArguments:
+    parser = HfArgumentParser(TrainingArguments, prog=f"hf-timestamp {options.command}", usage="%(prog)s --help")
+    parser.set_defaults(**(TRAINING_DEFAULTS | defaults | given(options, "output_dir", "max_steps", "seed")))
+    return TrainingArguments(**vars(parser.parse_args(options.training_flags)))
+
+
+def train(
+    options: Namespace, read: Callable[[], datasets.Dataset], defaults: dict[str, Any]
+) -> tuple[TimestampForCausalLM, TimestampProcessor] | None:
+    """Trains and prints the scores. Returns the model on the main process only."""
+    args = training_arguments(options, defaults)
+    resume = options.resume or args.resume_from_checkpoint or False
+    if str(resume).lower() in ("true", "latest"):
+        resume = True
+    check_folder(Path(options.output_dir), options.model, bool(resume), options.overwrite_output_dir)
+    conversion = given(options, "mode", "cycles", "angles", "min_source_count")
+    if options.time_encoding:
+        conversion["encoding"] = options.time_encoding
+    recipe = Recipe(conversion, **given(options, *(field.name for field in fields(Recipe)[1:])))
+    model, processor, scores = finetune(
+        options.model, read(), recipe, args, resume, options.overwrite_output_dir, options.max_eval_contexts
+    )
+    if args.process_index:
+        return None
+    print_scores(scores)
+    print(f"\nThe checkpoint is in {options.output_dir}")
+    return model, processor
+
+
+def run(options: Namespace) -> None:
+    train(options, lambda: read_corpus(options), {})

@@ -1,0 +1,1 @@
+"""Files to events to timelines to batches."""

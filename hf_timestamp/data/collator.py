@@ -1,0 +1,68 @@
+"""Examples to batches."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..modeling.processing_timestamp import Example, TimestampProcessor
+
+
+@dataclass
+class TimestampCollator:
+    """Packs examples into rows, with no attention from one example to another, and adds the labels.
+
+    Each example's `position_ids` start again at 0, which is how transformers keeps examples apart. An attention mask
+    or a cache would switch that off, so a batch has neither; padding comes last, where no token attends to it.
+
+    Args:
+        max_length: The most tokens in a row; a longer example is refused. By default, the longest example's length.
+        pack: Whether examples may share a row. They never do on a backbone that cannot keep them apart.
+    """
+
+    processor: TimestampProcessor
+    max_length: int | None = None
+    pack: bool = True
+
+    def __call__(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        examples = [self._example(feature) for feature in features]
+        lengths = [len(example["input_ids"]) for example in examples]
+        limit = self.max_length or max(lengths)
+        if max(lengths) > limit:
+            raise ValueError(f"An example has {max(lengths)} tokens, but max_length is {limit}. Split or truncate it.")
+        rows: list[list[Example]] = []
+        used: list[int] = []
+        for example, length in zip(examples, lengths, strict=True):
+            roomy = (row for row, taken in enumerate(used) if taken + length <= limit)
+            row = next(roomy, len(rows)) if self.pack and self.processor.can_pack else len(rows)
+            if row == len(rows):
+                rows.append([])
+                used.append(0)
+            rows[row].append(example)
+            used[row] += length
+        joined = [self._row(row, max(used)) for row in rows]
+        return {name: torch.from_numpy(np.stack([r[name] for r in joined])) for name in joined[0]} | {
+            "use_cache": False
+        }
+
+    def _example(self, feature: Mapping[str, Any]) -> Example:
+        if self.processor.uses_time and "timestamps" not in feature:
+            raise ValueError("An example has no `timestamps`. Make examples with the processor or TimelineDataset.")
+        names = [name for name in ("input_ids", "timestamps", "source_ids", "labels") if name in feature]
+        example = {name: np.asarray(feature[name]).reshape(-1) for name in names}
+        for name, values in example.items():
+            if values.dtype.kind != "i" or len(values) != len(example["input_ids"]):
+                raise ValueError(f"An example's `{name}` must hold one integer for each of its tokens.")
+        real = np.asarray(feature.get("attention_mask", np.ones(len(example["input_ids"])))).reshape(-1) != 0
+        example = {name: values[real].astype(np.int64) for name, values in example.items()}
+        example.setdefault("labels", example["input_ids"].copy())[:1] = -100  # nothing of its own comes before it
+        return example | {"position_ids": np.arange(real.sum())}
+
+    def _row(self, examples: list[Example], width: int) -> Example:
+        row = {name: np.concatenate([example[name] for example in examples]) for name in examples[0]}
+        length, row = len(row["input_ids"]), self.processor.pad_example(row, width, "right")
+        # The padding counts on from the last example, so a row with one example keeps the plain causal kernel.
+        row["position_ids"][length:] = len(examples[-1]["input_ids"]) + np.arange(width - length)
+        return row

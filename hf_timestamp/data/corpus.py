@@ -1,0 +1,148 @@
+"""`load_corpus`: tables in, events out."""
+
+import logging
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..modeling.clock import UNKNOWN_TIME
+from ..modeling.instants import format_time
+from ..modeling.processing_timestamp import MAX_EVENT_CHARACTERS
+from ..modeling.times import TimeError, TimeFormat, is_missing, parse_times
+from .columns import choose_columns
+from .locations import open_tables
+from .store import TIME_TYPE, Store, corpus_times, open_store
+from .tables import Table, Values
+
+logger = logging.getLogger(__name__)
+
+
+def _strings(values: Values, table: Table, first_row: int, role: str) -> pa.Array:
+    """Any scalars as strings. An id that pandas made a float, 7.0, is "7" again."""
+    if not isinstance(values, list):
+        if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
+            return values.cast(pa.string())
+        values = values.to_pylist()
+    strings = list(values)
+    for row, value in enumerate(values):
+        if type(value) is str:
+            continue
+        if isinstance(value, list | dict | bytes | np.ndarray):
+            raise ValueError(f"{table.place(first_row + row)}: the {role} is a {type(value).__name__}, not a string.")
+        whole = isinstance(value, float) and value.is_integer()
+        strings[row] = None if is_missing(value) else str(int(value) if whole else value)
+    try:
+        return pa.array(strings, pa.string())
+    except UnicodeEncodeError as error:
+        place = table.place(first_row + strings.index(error.object))
+        raise ValueError(f"{place}: the {role} holds half of a character, {error.object[error.start]!a}.") from None
+
+
+class _Reader:
+    """Streams the tables' texts and names to a store while the parser takes their times."""
+
+    def __init__(self, tables: list[Table], wanted: dict[str, str | None]) -> None:
+        self.tables, self.wanted = tables, wanted
+        self.first_rows: list[int] = []
+        self.rows = self.blank_texts = 0
+
+    def place(self, row: int) -> str:
+        number = bisect_right(self.first_rows, row) - 1
+        return self.tables[number].place(row - self.first_rows[number])
+
+    def time_chunks(self, store: Store) -> Iterator[Any]:
+        for table in self.tables:
+            columns = choose_columns(table, self.wanted)
+            self.wanted = dict(columns)  # what was guessed in the first file holds for the rest
+            self.first_rows.append(self.rows)
+            for batch in table.batches(list(columns.values())):
+                values, first_row = dict(zip(columns, batch, strict=True)), self.rows - self.first_rows[-1]
+                times = values.pop("time")
+                strings = {role: _strings(found, table, first_row, role) for role, found in values.items()}
+                text = self._checked_text(strings.pop("text"))
+                names = {role: pc.if_else(pc.equal(found, ""), None, found) for role, found in strings.items()}
+                store.write(pa.table({"text": text, **names}))
+                self.rows += len(times)
+                yield times
+
+    def _checked_text(self, text: pa.Array) -> pa.Array:
+        text = text.fill_null("")
+        lengths = np.asarray(pc.utf8_length(text))
+        self.blank_texts += int((lengths == 0).sum())
+        for row in np.flatnonzero(lengths > MAX_EVENT_CHARACTERS)[:1]:
+            raise ValueError(
+                f"{self.place(self.rows + int(row))}: the text has {lengths[row]:,} characters, and the limit is "
+                f"{MAX_EVENT_CHARACTERS:,}. Split it into several rows."
+            )
+        return text
+
+
+def load_corpus(
+    data: Any,
+    text: str | None = None,
+    time: str | None = None,
+    source: str | None = None,
+    stream: str | None = None,
+    *,
+    timezone: str | None = None,
+    date_order: str | None = None,
+    time_unit: str | None = None,
+    latest_year: int | None = None,
+    encoding: str = "utf-8",
+    split: str | None = None,
+    config: str | None = None,
+) -> datasets.Dataset:
+    """Reads every row of a corpus, in its own order, into a memory-mapped data set.
+
+    Args:
+        data: A file, a glob, a folder, a list of those, a Hub data set's name, a `Dataset` or a `DataFrame`.
+        text, time: Column names, with dots for nested fields. Left out, the obvious column is taken.
+        source: The column that says who wrote each event.
+        stream: The column whose events belong in one timeline: a user, a thread, a feed.
+        timezone, date_order, time_unit, latest_year: See `TimeFormat`.
+        encoding: That of text files.
+        split, config: Those of a Hub data set.
+
+    Returns:
+        The columns `text` and `timestamp` (microseconds, UTC; null if unknown), and `source` and `stream` if named.
+    """
+    form = TimeFormat(timezone, date_order, time_unit, latest_year)
+    names = {role: name for role, name in (("source", source), ("stream", stream)) if name is not None}
+    reader = _Reader(open_tables(data, encoding, split, config), {"text": text, "time": time, **names})
+    schema = pa.schema([(role, pa.string()) for role in ("text", *names)])
+    with open_store(schema) as store:
+        try:
+            times = parse_times(reader.time_chunks(store), form)
+        except TimeError as error:
+            raise ValueError(f"{reader.place(error.row)}: {error}") from None
+        if reader.blank_texts == reader.rows:
+            problem = f"no text in its column {reader.wanted['text']!r}" if reader.rows else "no rows"
+            raise ValueError(f"{reader.tables[0].name} has {problem}.")
+        # The times are known only now that the whole column has been seen, so the rows are copied once to join them.
+        with open_store(schema.insert(1, pa.field("timestamp", TIME_TYPE))) as joined:
+            start = 0
+            for batch in store.reread():
+                part = times[start : (start := start + len(batch))]
+                joined.write(batch.add_column(1, "timestamp", pa.array(part, TIME_TYPE, mask=part == UNKNOWN_TIME)))
+            corpus = joined.finish()
+    for count, what in (
+        ((times == UNKNOWN_TIME).sum(), 'time, and count as "time unknown"'),
+        (reader.blank_texts, "text"),
+    ):
+        if count:
+            logger.warning(f"{count:,} of {reader.rows:,} rows have no {what}.")
+    logger.info(f"Read {describe(corpus)}.")
+    return corpus
+
+
+def describe(corpus: datasets.Dataset) -> str:
+    """The number of events and their range."""
+    times = corpus_times(corpus)
+    known = times[times != UNKNOWN_TIME]
+    span = f" from {format_time(known.min())} to {format_time(known.max())} UTC" if len(known) else ""
+    return f"{len(times):,} events{span}"

@@ -1,0 +1,82 @@
+"""Corpora on disk: Arrow files in the `datasets` cache, named by their content and memory-mapped."""
+
+import hashlib
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from ..modeling.clock import UNKNOWN_TIME
+from .tables import BATCH_ROWS
+
+TIME_TYPE = pa.timestamp("us", "UTC")
+
+
+def _stream_file(path: str) -> Iterator[pa.Table]:
+    with pa.OSFile(path) as file:
+        yield from (pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(file))
+
+
+class Store:
+    """Takes batches, then gives them back as a data set. The same content always lands in the same file."""
+
+    def __init__(self, scratch: Path, schema: pa.Schema) -> None:
+        self.path = scratch / "rows.arrow"
+        self.sink = pa.OSFile(str(self.path), "wb")
+        self.writer = pa.ipc.new_stream(self.sink, schema)
+
+    def write(self, batch: pa.Table) -> None:
+        self.writer.write_table(batch.combine_chunks())
+
+    def close(self) -> None:
+        self.writer.close()
+        self.sink.close()
+
+    def reread(self) -> Iterator[pa.Table]:
+        self.close()
+        return _stream_file(str(self.path))
+
+    def finish(self) -> datasets.Dataset:
+        self.close()
+        with self.path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+        target = self.path.parent.parent / f"{digest}.arrow"
+        if not target.exists():
+            self.path.replace(target)
+        return datasets.Dataset(datasets.table.MemoryMappedTable.from_file(str(target)), fingerprint=digest)
+
+
+@contextmanager
+def open_store(schema: pa.Schema) -> Iterator[Store]:
+    folder = Path(datasets.config.HF_DATASETS_CACHE) / "hf_timestamp"
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        store = Store(Path(scratch), schema)
+        with store.sink:
+            yield store
+
+
+def read_batches(corpus: datasets.Dataset) -> Iterator[pa.Table]:
+    return corpus.with_format("arrow").iter(BATCH_ROWS)
+
+
+def column(corpus: datasets.Dataset, name: str) -> pa.ChunkedArray:
+    return corpus.select_columns(name).with_format("arrow")[:][name]
+
+
+def corpus_times(corpus: datasets.Dataset) -> np.ndarray:
+    """Each event's time in int64 microseconds, or `UNKNOWN_TIME`."""
+    schema = corpus.data.schema if isinstance(corpus, datasets.Dataset) else pa.schema([])
+    if not {"text", "timestamp"} <= set(schema.names) or not pa.types.is_timestamp(schema.field("timestamp").type):
+        raise ValueError("A corpus has a `text` column and an Arrow `timestamp` column. Make one with load_corpus.")
+    return column(corpus, "timestamp").cast(TIME_TYPE, safe=False).cast(pa.int64()).fill_null(UNKNOWN_TIME).to_numpy()
+
+
+def corpus_labels(corpus: datasets.Dataset, name: str) -> tuple[list[str], np.ndarray]:
+    """The distinct values of a column, and each event's index among them, or -1 where it has none."""
+    encoded = column(corpus, name).cast(pa.string()).dictionary_encode().combine_chunks()
+    return encoded.dictionary.to_pylist(), encoded.indices.fill_null(-1).to_numpy()

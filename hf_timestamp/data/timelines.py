@@ -1,0 +1,129 @@
+"""Events to training examples."""
+
+import copy
+from functools import cached_property
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from datasets.fingerprint import Hasher
+
+from ..modeling.clock import UNKNOWN_TIME
+from ..modeling.configuration_timestamp import require_choice
+from ..modeling.processing_timestamp import Example, TimestampProcessor
+from ..modeling.sources import UNKNOWN_SOURCE
+from .sampling import SAMPLINGS, Pieces, consecutive_starts, log_uniform_span, random_context
+from .store import corpus_labels, corpus_times
+
+TOKENIZE_BATCH_BYTES = 1_000_000
+
+
+def tokenize_corpus(corpus: datasets.Dataset, processor: TimestampProcessor) -> datasets.Dataset:
+    """The column `input_ids`, cached by `datasets` for this corpus and tokenizer."""
+
+    def tokenize(batch: pa.Table) -> pa.Table:
+        tokens = processor.tokenize(batch["text"].fill_null("").to_pylist())
+        return pa.table({"input_ids": pa.array(tokens, pa.list_(pa.int32()))})
+
+    return (
+        corpus.select_columns("text")
+        .with_format("arrow")
+        .map(
+            tokenize,
+            batched=True,
+            batch_size=max(TOKENIZE_BATCH_BYTES * corpus.data.num_rows // (corpus.data.nbytes + 1), 8),
+            remove_columns="text",
+            new_fingerprint=Hasher.hash((corpus._fingerprint, processor.tokenizer)),
+            desc="Tokenising",
+        )
+    )
+
+
+def _streams(corpus: datasets.Dataset, times: np.ndarray) -> np.ndarray:
+    """A number for each stream. An event with no stream stands alone, and undated events stay apart from dated ones."""
+    streams = np.zeros(len(times), dtype=np.int32)
+    if "stream" in corpus.column_names:
+        streams = corpus_labels(corpus, "stream")[1]
+        streams = np.where(streams < 0, -1 - np.arange(len(times), dtype=np.int32), streams)
+    return 2 * streams + (times == UNKNOWN_TIME)
+
+
+class TimelineDataset(torch.utils.data.Dataset):
+    """The contexts of a corpus, for `TimestampCollator`. Tokens stay on disk, and each context is built when asked for.
+
+    Args:
+        context_length: The most tokens in a context. A longer event is split over several.
+        sampling: "consecutive" events of a stream, a "single" event, paper 002's "random" context, or paper 000's
+            "log_uniform" span.
+        dropout: The chance that a context loses its times, and that an event loses its source. This trains "time
+            unknown" and the "unknown" source. Give 0 for evaluation.
+        seed: With the epoch and the index, it fixes every draw, however many processes share the data.
+    """
+
+    def __init__(
+        self,
+        corpus: datasets.Dataset,
+        processor: TimestampProcessor,
+        context_length: int = 512,
+        sampling: str = "consecutive",
+        dropout: float = 0.1,
+        seed: int = 0,
+    ) -> None:
+        require_choice("sampling", sampling, SAMPLINGS)
+        budget = context_length - len(processor.prefix_ids)
+        if budget < 3:
+            raise ValueError(f"context_length is {context_length}, which leaves no room for text.")
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout is {dropout}; it must be at least 0 and less than 1.")
+        times = corpus_times(corpus)
+        if not len(times):
+            raise ValueError("The corpus has no events.")
+        self.processor, self.sampling, self.dropout, self.seed, self.epoch = processor, sampling, dropout, seed, 0
+        self.tokens = tokenize_corpus(corpus, processor)
+        self.pieces = Pieces.cut(pc.list_value_length(self._ids).to_numpy(), times, _streams(corpus, times), budget)
+        self.times = times[self.pieces.event]
+        self.source_ids = np.full(len(self.times), UNKNOWN_SOURCE, dtype=np.int32)
+        if "source" in corpus.column_names:
+            names, index = corpus_labels(corpus, "source")
+            self.source_ids = processor.source_ids([*names, None]).astype(np.int32)[index[self.pieces.event]]
+        self.starts = np.arange(len(self.times) + 1) if sampling == "single" else consecutive_starts(self.pieces)
+
+    @cached_property
+    def _ids(self) -> pa.ChunkedArray:
+        return self.tokens.data.column("input_ids")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_ids"}  # a worker maps the file itself
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def with_times(self, times: np.ndarray) -> "TimelineDataset":
+        """The same consecutive contexts, with other times on their pieces."""
+        other = copy.copy(self)
+        other.times = times
+        return other
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def __getitem__(self, index: int) -> Example:
+        index = range(len(self))[index]
+        rng = np.random.default_rng([self.seed, self.epoch, index])
+        chosen = np.arange(self.starts[index], self.starts[index + 1])
+        if self.sampling == "random":
+            chosen = random_context(self.pieces, int(rng.choice(chosen)), rng)
+        elif self.sampling == "log_uniform":
+            chosen = log_uniform_span(self.pieces, self.times, int(rng.choice(chosen)), rng)
+
+        room = self.pieces.budget - 1
+        rests = [self._ids[self.pieces.event[i]].values.to_numpy()[self.pieces.offset[i] :] for i in chosen]
+        tokens = [rest[:room] for rest in rests]
+        if len(rests[-1]) <= room:  # the last event ends here, and the model should learn that
+            tokens[-1] = np.append(tokens[-1], self.processor.separator_id)
+        times = np.where(rng.random() < self.dropout, UNKNOWN_TIME, self.times[chosen])
+        sources = np.where(rng.random(len(chosen)) < self.dropout, UNKNOWN_SOURCE, self.source_ids[chosen])
+        return self.processor.join(tokens, times, sources.astype(np.int64))

@@ -1,0 +1,91 @@
+"""The time channel: every parameter that conversion adds, in one module."""
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .angles import FixedAngles, SirenAngles
+from .clock import UNKNOWN_TIME, distinct
+from .configuration_timestamp import EMBEDDING_MODES, LEARNED_ROTATION_MODES, TimestampConfig
+from .encoding import TimeEncoding
+from .layers import Dense, KeepsFloat32, reset_module
+from .sources import triplet
+
+
+class TimestampPreTrainedModel(PreTrainedModel):
+    config_class = TimestampConfig
+    config: TimestampConfig
+    # The backbone decides what it supports, and refuses the rest itself.
+    _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
+
+
+class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
+    """Times and sources in; a shift of the token embeddings and offsets of the RoPE angles out.
+
+    It is a `PreTrainedModel` so that its own initialiser, not the backbone's, sets its starting values. It builds only
+    the parts that the mode uses, since DDP refuses unused parameters.
+    """
+
+    def __init__(self, config: TimestampConfig) -> None:
+        super().__init__(config)
+        self.encoding = TimeEncoding(config) if config.mode in EMBEDDING_MODES else None
+        self.source_table = nn.Embedding(config.num_sources, config.encoding_dim) if config.num_sources else None
+        slots = (0, 1, 3)[(self.encoding is not None) + (self.source_table is not None)]
+        self.projection = Dense(slots * config.encoding_dim, config.embedding_size, bound=0.0) if slots else None
+        self.angles: SirenAngles | FixedAngles | None = None
+        if config.mode in LEARNED_ROTATION_MODES:
+            self.angles = SirenAngles(config)
+        elif config.mode == "fixed_rotation":
+            self.angles = FixedAngles(config)
+        nn.Module.float(self)  # a half-precision backbone is built under a half-precision default dtype
+        self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        reset_module(module)
+
+    def forward(
+        self, timestamps: Tensor, source_ids: Tensor, positions: Tensor, starts: Tensor, thetas: list[Tensor]
+    ) -> tuple[Tensor | None, list[Tensor]]:
+        """Encodes each distinct event once, and gathers.
+
+        Args:
+            timestamps, source_ids, positions: int64 (batch, length).
+            starts: True at the first token of each example (batch, length).
+            thetas: The backbone's frequencies, for each kind of layer.
+
+        Returns:
+            The shift (batch, length, embedding size), and Θ − p·θ (batch, length, pairs) for each of `thetas`.
+        """
+        times, time_index = distinct(timestamps)
+        known = times != UNKNOWN_TIME
+        times = torch.where(known, times, self.config.origin_us)
+        with torch.autocast(times.device.type, enabled=False):
+            shift = self._shift(times, known, time_index, source_ids)
+            if self.angles is None:
+                return shift, []
+            # Attention sees only differences of angles, so one date on every token would cancel. Each example's first
+            # token stays undated, and the others read the date against it.
+            temporal = nn.functional.embedding(time_index, self.angles(times, known)) * ~starts[..., None]
+            return shift, [self.angles.offset(temporal, positions, theta) for theta in thetas]
+
+    def _shift(self, times: Tensor, known: Tensor, index: Tensor, source_ids: Tensor) -> Tensor | None:
+        if self.projection is None:
+            return None
+        # An unknown time is e = 0, which no date gives; the projection's bias is then its learned embedding.
+        time = None if self.encoding is None else self.encoding(times) * known[:, None]
+        source = None
+        if self.source_table is not None:
+            events, index = distinct(source_ids * len(times) + index)
+            source = self.source_table(events // len(times))
+            time = None if time is None else nn.functional.embedding(events % len(times), time)
+        # embedding() rather than indexing: its gradient is summed in a fixed order, so runs repeat exactly.
+        return nn.functional.embedding(index, self.projection(triplet(time, source)) * self.config.embedding_scale)
+
+    def readings(self) -> dict[str, float]:
+        """λ and the gate's share of oscillators, where the mode has them."""
+        readings = {}
+        if isinstance(self.angles, SirenAngles):
+            readings["lambda"] = 1 + self.angles.lambda_minus_one.item()
+        if self.encoding is not None:
+            readings["gate_periodic"] = self.encoding.periodic_share()
+        return readings

@@ -1,0 +1,110 @@
+"""The settings that a checkpoint carries."""
+
+from dataclasses import field
+from typing import Any, ClassVar
+
+from transformers import AutoConfig, PreTrainedConfig
+
+FORMAT_VERSION = 1
+
+EMBEDDING_MODES = ("embedding", "both")
+LEARNED_ROTATION_MODES = ("rotation", "both")
+ROTATION_MODES = ("fixed_rotation", *LEARNED_ROTATION_MODES)
+MODES = ("ordinal", "embedding", *ROTATION_MODES)
+ENCODINGS = ("fitted", "paper000", "paper002")
+ANGLES = ("fitted", "paper003")
+
+
+def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; choose one of {', '.join(choices)}.")
+
+
+class TimeConfig(PreTrainedConfig):
+    """How a model encodes a time.
+
+    Args:
+        origin_us: The first training time, in microseconds since 1970.
+        range_us: The microseconds from the first training time to the last.
+        cycles_seconds: The periods of the true cycles, which keep turning outside the training range.
+        encoding: The form of the time embedding.
+        encoding_dim: The width of the time embedding and of a source embedding.
+    """
+
+    has_no_defaults_at_init: ClassVar[bool] = True
+    encodings: ClassVar[tuple[str, ...]] = ENCODINGS
+
+    format_version: int = FORMAT_VERSION
+    origin_us: int = 0
+    range_us: int = 1
+    cycles_seconds: list[float] = field(default_factory=list)
+    encoding: str = "fitted"
+    encoding_dim: int = 64
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(
+                f"This checkpoint has format version {self.format_version}, but this code reads up to version "
+                f"{FORMAT_VERSION}. Upgrade hf_timestamp."
+            )
+        require_choice("encoding", self.encoding, self.encodings)
+        if self.range_us <= 0:
+            raise ValueError(f"range_us is {self.range_us}; the time range must end after it starts.")
+        if self.encoding_dim % 4 or self.encoding_dim < 2 * len(self.cycles_seconds) + 4:
+            raise ValueError(
+                f"encoding_dim is {self.encoding_dim}; it must be a multiple of 4, with two oscillators for each of "
+                f"the {len(self.cycles_seconds)} cycles and four to spare."
+            )
+        super().__post_init__(**kwargs)
+
+
+class TimestampConfig(TimeConfig):
+    """A language model with a time channel. `add_timestamps` fills this in.
+
+    Args:
+        text_config: The backbone's own config.
+        base_model_name: The backbone's Hub name, if it came from the Hub.
+        mode: Where time enters the model.
+        angles: The form of the learned angles.
+        num_sources: The rows of the source table, the "unknown" row included; 0 for a model without sources.
+        embedding_size: The width of the backbone's token embeddings.
+        embedding_scale: Their root mean square, so that one learning rate suits every backbone.
+        rope_pairs: The number of angles that the backbone's RoPE turns; 0 if it has none.
+        rope_layout: How its RoPE lays those angles out.
+    """
+
+    model_type = "hf_timestamp"
+    sub_configs = {"text_config": AutoConfig}
+    keys_to_ignore_at_inference = ["cache"]
+
+    text_config: Any = None
+    base_model_name: str | None = None
+    mode: str = "embedding"
+    angles: str = "fitted"
+    num_sources: int = 0
+    embedding_size: int = 0
+    embedding_scale: float = 1.0
+    rope_pairs: int = 0
+    rope_layout: str | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        # The version check comes first: a newer format may hold modes and backbones that this code does not know.
+        text_config, self.text_config = self.text_config, None
+        super().__post_init__(**kwargs)
+        require_choice("mode", self.mode, MODES)
+        require_choice("angles", self.angles, ANGLES)
+        if isinstance(text_config, dict):
+            text_config = AutoConfig.for_model(**text_config)
+        self.text_config = text_config
+        if self._attn_implementation is not None:
+            self._attn_implementation = self._attn_implementation  # the setter passes it on to the backbone
+
+    @property
+    def uses_time(self) -> bool:
+        return self.mode != "ordinal"
+
+    def get_text_config(self, *args: Any, **kwargs: Any) -> PreTrainedConfig:
+        return self if self.text_config is None else self.text_config.get_text_config(*args, **kwargs)
+
+
+TimestampConfig.register_for_auto_class()

@@ -1,0 +1,142 @@
+"""The gated dual-pathway time encoding: e(τ) = g₀·u + g₁·v, from a trend u and a bank of oscillators v."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from transformers import initialization as init
+
+from .clock import DAY_US, SECOND_US, reduce_phase, to_float64
+from .configuration_timestamp import TimeConfig
+from .layers import Dense, KeepsFloat32, SpectralDense
+
+PAPER_BANDS = ((-20.0, -10.0), (-10.0, 0.0), (0.0, 6.0), (6.0, 12.0))  # log of radians per second
+PAPER_EPSILON = 1e-8
+SLOWEST, FASTEST = 2.0, 1 / 40  # the periods of the drift oscillators, as multiples of the training range
+
+
+class FittedBank(nn.Module):
+    """sin(τ·ω + φ) with periods that the corpus can resolve, and τ measured from the middle of its range.
+
+    Oscillators come in quadrature pairs. The first pairs sit on the true cycles and run on for ever. The rest describe
+    drift, which says nothing about other years, so they hold their value outside the training range.
+    """
+
+    period_us: Tensor
+
+    def __init__(self, config: TimeConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.log_frequency = nn.Parameter(torch.empty(config.encoding_dim))
+        self.phase = nn.Parameter(torch.empty(config.encoding_dim))
+        self.register_buffer("period_us", torch.empty(config.encoding_dim, dtype=torch.int64))
+
+    def reset_parameters(self) -> None:
+        config, pairs = self.config, self.config.encoding_dim // 2
+        drifts = pairs - len(config.cycles_seconds)
+        periods = [seconds * SECOND_US for seconds in config.cycles_seconds]
+        periods += [config.range_us * SLOWEST * (FASTEST / SLOWEST) ** (i / (drifts - 1)) for i in range(drifts)]
+        init.copy_(self.period_us, torch.tensor([max(round(period), 1) for period in periods]).repeat_interleave(2))
+        init.zeros_(self.log_frequency)
+        init.copy_(self.phase, torch.tensor([0.0, math.pi / 2]).repeat(pairs))
+
+    def frequencies(self) -> Tensor:
+        """ω = ω₀·exp(f / (1 + ω₀·range/4)) in radians per second, float64 (d,).
+
+        The divisor makes a step in f move every oscillator's phase by about as much, however fast it turns.
+        """
+        start = 2 * math.pi * SECOND_US / to_float64(self.period_us)
+        return start * torch.exp(to_float64(self.log_frequency) / (1 + start * self.config.range_us / SECOND_US / 4))
+
+    def forward(self, times: Tensor) -> Tensor:
+        half = self.config.range_us // 2
+        centred = times[..., None] - (self.config.origin_us + half)
+        is_cycle = torch.arange(len(self.phase), device=times.device) < 2 * len(self.config.cycles_seconds)
+        centred = torch.where(is_cycle, centred, centred.clamp(-half, self.config.range_us - half))
+        return torch.sin(reduce_phase(to_float64(centred) / SECOND_US * self.frequencies(), self.phase) + self.phase)
+
+
+class PaperBank(nn.Module):
+    """sin(τ·exp(f)·α + φ), with f drawn from the papers' four bands.
+
+    τ is τ_norm·Δτ in paper 000, and raw seconds since 1970 in paper 002.
+    """
+
+    def __init__(self, config: TimeConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.log_frequency = nn.Parameter(torch.empty(config.encoding_dim))
+        self.frequency_scale = nn.Parameter(torch.empty(1))
+        self.phase = nn.Parameter(torch.empty(config.encoding_dim))
+
+    def reset_parameters(self) -> None:
+        bands = [torch.empty(len(self.phase) // 4, dtype=torch.float32).uniform_(*band) for band in PAPER_BANDS]
+        init.copy_(self.log_frequency, torch.cat(bands))
+        init.ones_(self.frequency_scale)
+        init.normal_(self.phase)
+
+    def frequencies(self) -> Tensor:
+        """exp(f)·α in radians per second, float64 (d,)."""
+        return torch.exp(to_float64(self.log_frequency)) * to_float64(self.frequency_scale)
+
+    def forward(self, times: Tensor) -> Tensor:
+        if self.config.encoding == "paper002":
+            seconds = to_float64(times) / SECOND_US
+        else:
+            seconds = normalise(times, self.config) * (self.config.range_us / SECOND_US)
+        return torch.sin(reduce_phase(seconds[..., None] * self.frequencies(), self.phase) + self.phase)
+
+
+def normalise(times: Tensor, config: TimeConfig) -> Tensor:
+    """τ_norm = (τ − τ_min) / (Δτ + ε), float64."""
+    return to_float64(times - config.origin_us) / (config.range_us + PAPER_EPSILON * SECOND_US)
+
+
+class TimeEncoding(KeepsFloat32):
+    """int64 microseconds (...) to e(τ) (..., d)."""
+
+    def __init__(self, config: TimeConfig) -> None:
+        super().__init__()
+        self.config = config
+        dim, fitted = config.encoding_dim, config.encoding == "fitted"
+        # Dropout would make a run depend on how its batches are shared between processes.
+        self.trend_dropout = 0.0 if fitted else 0.5
+        self.trend_in = Dense(1, dim, bound=1e-5)
+        self.trend_out = Dense(dim, dim)
+        self.trend_norm = nn.LayerNorm(dim)
+        self.bank = FittedBank(config) if fitted else PaperBank(config)
+        self.periodic_norm = nn.LayerNorm(dim)
+        self.gate_in = SpectralDense(2 * dim, 4 * dim)
+        self.gate_out = Dense(4 * dim, 2)
+
+    def trend(self, times: Tensor, dropout: bool) -> Tensor:
+        """u = 0.1·LayerNorm(W₂·GELU(Dropout(W₁·x))), where x is τ_norm, or days since 1970 in paper 002."""
+        x = to_float64(times) / DAY_US if self.config.encoding == "paper002" else normalise(times, self.config)
+        if self.config.encoding == "fitted":
+            x = x.clamp(0, 1)
+        hidden = self.trend_in(x[..., None].to(self.trend_norm.weight))
+        hidden = nn.functional.dropout(hidden, self.trend_dropout, dropout)
+        return 0.1 * self.trend_norm(self.trend_out(nn.functional.gelu(hidden)))
+
+    def periodic(self, times: Tensor) -> Tensor:
+        """v = LayerNorm(sin(τ·ω + φ))."""
+        return self.periodic_norm(self.bank(times))
+
+    def gate(self, trend: Tensor, periodic: Tensor) -> Tensor:
+        """g = softmax(W_g²·GELU(W_g¹·stop_grad([u; v]))) (..., 2), with W_g¹ spectrally normalised."""
+        both = torch.cat([trend, periodic], dim=-1).detach()
+        return self.gate_out(nn.functional.gelu(self.gate_in(both))).softmax(-1)
+
+    def forward(self, times: Tensor) -> Tensor:
+        with torch.autocast(times.device.type, enabled=False):
+            trend, periodic = self.trend(times, self.training), self.periodic(times)
+            gate = self.gate(trend, periodic)
+            return gate[..., :1] * trend + gate[..., 1:] * periodic
+
+    @torch.no_grad()
+    def periodic_share(self) -> float:
+        """The gate's balance: the mean of g₁ over the training range. 1 is all oscillators, 0 is all trend."""
+        # Golden-ratio steps fall in step with no cycle.
+        fractions = torch.arange(256, dtype=torch.float64) * (5**0.5 - 1) / 2 % 1
+        times = (self.config.origin_us + (fractions * self.config.range_us).long()).to(self.trend_norm.weight.device)
+        return self.gate(self.trend(times, dropout=False), self.periodic(times))[:, 1].mean().item()

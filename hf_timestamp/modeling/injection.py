@@ -1,0 +1,88 @@
+"""Turns `timestamps` and `source_ids` into inputs that any backbone understands."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .clock import UNKNOWN_TIME, check_timestamps
+from .rotary import KEYWORD, layer_types, own_rope, turn
+from .sources import UNKNOWN_SOURCE
+
+
+def require_timestamps(timestamps: Tensor | None) -> Tensor:
+    if timestamps is None:
+        raise ValueError(
+            "This model uses time, but the call has no `timestamps`. Build the inputs with "
+            "processor(text=..., timestamps=...), and give None for a text whose time is unknown. In a Trainer, use "
+            "TimestampCollator."
+        )
+    check_timestamps(timestamps)
+    return timestamps
+
+
+def cached_length(cache: Any) -> int | Tensor:
+    return 0 if cache is None else cache.get_seq_length()
+
+
+def count_positions(inputs: dict[str, Any], tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's column in the whole sequence (1, length), and its place among the unpadded tokens."""
+    length, mask = tokens.shape[1], inputs.get("attention_mask")
+    columns = torch.arange(length, device=tokens.device)[None] + cached_length(inputs.get("cache"))
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        return columns, (mask.long().cumsum(-1) - 1).clamp(min=0)[:, -length:]
+    return columns, columns
+
+
+def inject(decoder: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Replaces `input_ids`, `timestamps` and `source_ids` with `inputs_embeds` and the turned RoPE."""
+    channel = decoder.time_channel  # looked up on each call, because PEFT replaces it
+    config, inputs = channel.config, dict(inputs)
+    timestamps, source_ids = inputs.pop("timestamps", None), inputs.pop("source_ids", None)
+    input_ids, embeds = inputs.pop("input_ids", None), inputs.get("inputs_embeds")
+    if (input_ids is None) == (embeds is None):
+        raise ValueError("Give exactly one of `input_ids` and `inputs_embeds`.")
+    if embeds is None:
+        embeds = decoder.get_input_embeddings()(input_ids)
+        if getattr(decoder, "hidden_size_per_layer_input", None):  # Gemma's per-layer embeddings need the token ids
+            inputs["per_layer_inputs"] = decoder.get_per_layer_inputs(input_ids, embeds)
+
+    shape, device = embeds.shape[:2], embeds.device
+    timestamps = require_timestamps(timestamps) if config.uses_time else torch.full(shape, UNKNOWN_TIME, device=device)
+    if source_ids is None:
+        source_ids = torch.full(shape, UNKNOWN_SOURCE, device=device)
+    for name, tensor in (("timestamps", timestamps), ("source_ids", source_ids)):
+        if tensor.shape != shape:
+            raise ValueError(f"`{name}` has shape {tuple(tensor.shape)}, but the tokens have shape {tuple(shape)}.")
+
+    columns, unpadded = count_positions(inputs, embeds)
+    positions = inputs.get("position_ids")
+    if positions is None:
+        # RoPE is relative, so left padding does not matter to it; a table of absolute positions must skip the padding.
+        positions = columns
+        if not config.rope_pairs and "position_ids" in inspect.signature(decoder.forward).parameters:
+            inputs["position_ids"] = unpadded.expand(shape)
+    starts = (positions == 0) | (unpadded == 0)
+    if inputs.get("labels") is not None:  # padding or another example precedes a first token, and cannot predict it
+        inputs["labels"] = inputs["labels"].masked_fill(starts.to(inputs["labels"].device), -100)
+
+    kinds = layer_types(decoder) if channel.angles is not None else []
+    ropes = [own_rope(decoder, kind, positions) for kind in kinds]
+    shift, offsets = channel(timestamps.to(device), source_ids.to(device), positions, starts, [t for _, t in ropes])
+    inputs["inputs_embeds"] = embeds if shift is None else (embeds + shift.to(device)).to(embeds.dtype)
+    if kinds:
+        inputs[KEYWORD] = {
+            kind: turn(rope, offset, config.rope_layout)
+            for kind, (rope, _), offset in zip(kinds, ropes, offsets, strict=True)
+        }
+    return inputs
+
+
+def inject_before_decoder(decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict] | None:
+    """The decoder's pre-hook, for callers such as TRL that bypass the wrapper's forward."""
+    input_ids = args[0] if args else kwargs.get("input_ids")
+    if input_ids is None and kwargs.get("timestamps") is None:
+        return None  # the wrapper has done it
+    named = dict(zip(inspect.signature(decoder.forward).parameters, args, strict=False))
+    return (), inject(decoder, named | kwargs)

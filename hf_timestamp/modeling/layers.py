@@ -1,0 +1,56 @@
+"""Small layers that carry their own initial values."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from transformers import initialization as init
+
+
+class Dense(nn.Linear):
+    """A linear layer that starts uniform in ±`bound`: torch's usual start by default, and all zero for 0."""
+
+    def __init__(self, inputs: int, outputs: int, bound: float | None = None, bias: bool = True) -> None:
+        self.bound = inputs**-0.5 if bound is None else bound
+        super().__init__(inputs, outputs, bias=bias)
+
+    def reset_parameters(self) -> None:
+        # These functions skip tensors that were loaded from a checkpoint.
+        init.uniform_(self.weight, -self.bound, self.bound)
+        if self.bias is not None:
+            bound = self.in_features**-0.5 if self.bound else 0.0
+            init.uniform_(self.bias, -bound, bound)
+
+
+class SpectralDense(Dense):
+    """x ↦ (W / σ(W)) x + b, where σ is the largest singular value."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        # Ten squarings are 1,024 power iterations. Unlike torch's spectral_norm, they keep no state between calls.
+        gram = self.weight.T @ self.weight
+        with torch.no_grad():
+            projector = gram / gram.trace()
+            for _ in range(10):
+                projector = projector @ projector
+                projector = projector / projector.trace()
+        return nn.functional.linear(input, self.weight * (projector * gram).sum().rsqrt(), self.bias)
+
+
+class KeepsFloat32(nn.Module):
+    """Follows `.to(device)` but not `.half()` or `.to(torch.bfloat16)`, which would round frequencies and λ away."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def convert(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            narrowed = tensor.dtype == torch.float32 and result.dtype in (torch.float16, torch.bfloat16)
+            return tensor.to(result.device) if narrowed else result
+
+        super()._apply(convert, recurse)
+        return self
+
+
+def reset_module(module: nn.Module) -> None:
+    """The `_init_weights` of our models: each module knows its own start."""
+    if hasattr(module, "reset_parameters"):
+        module.reset_parameters()  # type: ignore[operator]

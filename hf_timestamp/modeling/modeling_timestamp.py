@@ -1,0 +1,163 @@
+"""One wrapper that gives any causal language model a time channel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, GenerationMixin
+
+from .channel import TimeChannel, TimestampPreTrainedModel
+from .configuration_timestamp import LEARNED_ROTATION_MODES, ROTATION_MODES, TimestampConfig
+from .injection import cached_length, inject, inject_before_decoder, require_timestamps
+from .rotary import hook_layers
+
+
+def find_decoder(language_model: Any) -> Any:
+    """The stack of layers under the output head."""
+    decoder = language_model.get_decoder()
+    # BERT-like models name their output head "decoder".
+    return decoder if hasattr(decoder, "config") and decoder is not language_model else language_model.base_model
+
+
+class TimestampForCausalLM(TimestampPreTrainedModel, GenerationMixin):
+    """A causal LM whose `forward` and `generate` also take `timestamps` and `source_ids`.
+
+    The backbone is kept whole, since many families scale or cap their logits after the output head.
+    """
+
+    base_model_prefix = "language_model"
+    supports_gradient_checkpointing = True
+    accepts_loss_kwargs = True
+    _keep_in_fp32_modules_strict = ["time_channel"]
+    _no_split_modules = ["TimeChannel"]
+
+    def __init__(self, config: TimestampConfig, language_model: Any = None) -> None:
+        super().__init__(config)
+        if language_model is None:
+            language_model = AutoModelForCausalLM.from_config(config.text_config)
+        else:
+            self.generation_config = language_model.generation_config
+        self.language_model = language_model
+        self._can_compile_fullgraph = language_model._can_compile_fullgraph
+        decoder = self.base_model
+        decoder.time_channel = TimeChannel(config)
+        decoder.register_forward_pre_hook(inject_before_decoder, with_kwargs=True)
+        if config.mode in ROTATION_MODES:
+            hook_layers(decoder)
+        self.post_init()
+
+    @property
+    def base_model(self) -> Any:
+        return find_decoder(self.language_model)
+
+    @property
+    def time_channel(self) -> TimeChannel:
+        """The module that holds every added parameter."""
+        return self.base_model.time_channel
+
+    def get_decoder(self) -> nn.Module:
+        return self.base_model
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.language_model.get_input_embeddings()
+
+    def set_input_embeddings(self, value: nn.Module) -> None:
+        self.language_model.set_input_embeddings(value)
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.language_model.get_output_embeddings()
+
+    def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
+        self.language_model.set_output_embeddings(new_embeddings)
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        return self.language_model.resize_token_embeddings(*args, **kwargs)
+
+    def initialize_weights(self) -> None:
+        # The backbone goes first: under our "custom code" flag, its modules without direct parameters are skipped.
+        self.language_model.initialize_weights()
+        super().initialize_weights()
+
+    def _supports_default_dynamic_cache(self) -> bool:
+        return self.language_model._supports_default_dynamic_cache()
+
+    def _supports_logits_to_keep(self) -> bool:
+        return self.language_model._supports_logits_to_keep()
+
+    def activation_checkpointing_enable(self, activation_checkpointing_kwargs: Any = None, *a: Any, **k: Any) -> None:
+        if (activation_checkpointing_kwargs or {}).get("use_reentrant") and self.config.mode in LEARNED_ROTATION_MODES:
+            raise ValueError("Reentrant checkpointing cannot train learned angles. Pass use_reentrant=False.")
+        super().activation_checkpointing_enable(activation_checkpointing_kwargs, *a, **k)
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        # The Trainer resumes by load_state_dict, and would skip any weight saved under its family's legacy name.
+        super().save_pretrained(*args, **{"save_original_format": False, **kwargs})
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        timestamps: Tensor | None = None,
+        source_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        cache: Any = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor | None = None,
+        past_key_values: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        """The backbone's forward, with time.
+
+        Args:
+            timestamps: int64 microseconds since 1970 (batch, length). Required unless the mode is `ordinal`.
+            source_ids: int64 (batch, length). Without them, every source is "unknown".
+            past_key_values: The older name of `cache`.
+        """
+        cache = past_key_values if cache is None else cache
+        if use_cache is None and cache is None and (self.training or labels is not None):
+            use_cache = False  # with a cache, attention would cross between packed examples
+        inputs = {
+            "input_ids": input_ids,
+            "attention_mask": attention_mask,
+            "position_ids": position_ids,
+            "timestamps": timestamps,
+            "source_ids": source_ids,
+            "inputs_embeds": inputs_embeds,
+            "labels": labels,
+            "cache": cache,
+            "use_cache": use_cache,
+            "logits_to_keep": logits_to_keep,
+        }
+        inputs = {name: value for name, value in inputs.items() if value is not None}
+        return self.language_model(**inject(self.base_model, inputs | kwargs))
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """New tokens take the last time and source of their row, or their own if the tensors outrun the prompt."""
+        if self.config.uses_time:
+            require_timestamps(kwargs.get("timestamps"))
+        mask = kwargs.get("attention_mask")
+        if mask is not None and mask.ndim == 2 and not mask[:, -1].all():
+            raise ValueError('generate would continue after the padding. Call the processor with padding_side="left".')
+        return super().generate(*args, **kwargs)
+
+    def prepare_inputs_for_generation(
+        self,
+        input_ids: Tensor,
+        timestamps: Tensor | None = None,
+        source_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        inputs = self.language_model.prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
+        tokens = inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
+        # Counting from the cache is right for chunked prefill and assisted decoding too, where "the last n" is not.
+        columns = torch.arange(tokens.shape[1], device=tokens.device) + cached_length(inputs.get("cache"))
+        for name, tensor in (("timestamps", timestamps), ("source_ids", source_ids)):
+            if tensor is not None:
+                inputs[name] = tensor.to(tokens.device)[:, columns.clamp(max=tensor.shape[1] - 1)]
+        return inputs
+
+
+TimestampForCausalLM.register_for_auto_class("AutoModelForCausalLM")

@@ -1,0 +1,192 @@
+"""Texts, times and sources in; token-aligned model inputs out."""
+
+import unicodedata
+import warnings
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from transformers import BatchFeature, ProcessorMixin
+
+from .clock import UNKNOWN_TIME
+from .configuration_timestamp import require_choice
+from .sources import UNKNOWN_SOURCE
+from .times import TimeFormat, is_missing, parse_times
+
+Example = dict[str, np.ndarray]  # input_ids, timestamps and source_ids, each int64 (length,)
+NOT_GIVEN: Any = object()
+MAX_EVENT_CHARACTERS = 10_000_000
+
+
+def _key(source: Any) -> str:
+    return unicodedata.normalize("NFC", str(source))
+
+
+def _is_sequence(value: Any) -> bool:
+    return hasattr(value, "__len__") and not isinstance(value, str | bytes) and getattr(value, "ndim", 1) > 0
+
+
+def _per_event(name: str, values: Any, rows: list[list[str]]) -> list[Any]:
+    """One value for each event. A single value stands for its whole row, or for the whole batch."""
+    values = list(values) if _is_sequence(values) else [values] * len(rows)
+    if len(values) != len(rows):
+        raise ValueError(
+            f"`text` has {len(rows)} rows but `{name}` has {len(values)}. A timeline is a nested list: "
+            f"text=[[a, b]], {name}=[[x, y]]."
+        )
+    flat = []
+    for number, (row, value) in enumerate(zip(rows, values, strict=True)):
+        value = list(value) if _is_sequence(value) else [value] * len(row)
+        if len(value) != len(row):
+            raise ValueError(f"text[{number}] has {len(row)} events but {name}[{number}] has {len(value)}.")
+        flat += value
+    return flat
+
+
+class TimestampProcessor(ProcessorMixin):
+    """A tokenizer that stamps each token with its event's time and source.
+
+    Args:
+        tokenizer: The backbone's tokenizer.
+        sources: The names that have their own embedding; `sources[i]` has the id i + 1.
+        uses_time: Whether a call must give `timestamps`.
+        can_pack: Whether the backbone keeps examples apart when they share a row.
+    """
+
+    tokenizer: Any
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        sources: Sequence[str] = (),
+        uses_time: bool = True,
+        can_pack: bool = False,
+        chat_template: Any = None,
+    ) -> None:
+        self.sources, self.uses_time, self.can_pack = list(sources), uses_time, can_pack
+        self._source_ids = {_key(name): number for number, name in enumerate(self.sources, UNKNOWN_SOURCE + 1)}
+        super().__init__(tokenizer, chat_template=chat_template)
+
+    @property
+    def model_input_names(self) -> list[str]:
+        return ["input_ids", "attention_mask", "timestamps", "source_ids"]
+
+    @property
+    def separator_id(self) -> int:
+        """The token between two events."""
+        separator = self.tokenizer.eos_token_id
+        if separator is None and (separator := self.tokenizer.sep_token_id) is None:
+            raise ValueError("The tokenizer has no end-of-text token to put between events. Set its `eos_token`.")
+        return separator
+
+    @cached_property
+    def prefix_ids(self) -> list[int]:
+        """What the tokenizer puts before a text, such as a BOS token."""
+        full = self.tokenizer("a", return_special_tokens_mask=True)
+        return full["input_ids"][: full["special_tokens_mask"].index(0)]
+
+    def source_ids(self, names: Sequence[Any]) -> np.ndarray:
+        ids = [UNKNOWN_SOURCE if is_missing(n) else self._source_ids.get(_key(n), UNKNOWN_SOURCE) for n in names]
+        return np.array(ids, dtype=np.int64)
+
+    def tokenize(self, texts: list[str]) -> list[list[int]]:
+        return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+
+    def join(self, tokens: Sequence[Any], times: np.ndarray, source_ids: np.ndarray, prefix: bool = True) -> Example:
+        """One timeline from its events' tokens.
+
+        A separator carries the time and source of the event that it opens, since it predicts that event's first token.
+        """
+        heads = [self.prefix_ids if prefix else []] + [[self.separator_id]] * (len(tokens) - 1)
+        if len(tokens) == 1 and not len(heads[0]) + len(tokens[0]):
+            heads = [[self.separator_id]]  # an empty prompt still needs a token to continue from
+        events = list(zip(heads, tokens, strict=True))
+        lengths = [len(head) + len(body) for head, body in events]
+        return {
+            "input_ids": np.concatenate([np.asarray(part, dtype=np.int64) for event in events for part in event]),
+            "timestamps": np.repeat(times, lengths),
+            "source_ids": np.repeat(source_ids, lengths),
+        }
+
+    def __call__(
+        self,
+        text: Any,
+        timestamps: Any = NOT_GIVEN,
+        sources: Any = None,
+        *,
+        padding: bool | str | None = None,
+        padding_side: str | None = None,
+        truncation: bool = False,
+        truncation_side: str | None = None,
+        max_length: int | None = None,
+        add_special_tokens: bool = True,
+        return_tensors: str | None = None,
+        **time_format: Any,
+    ) -> BatchFeature:
+        """Encodes a batch. Each row is one text, or a list of texts that form a timeline.
+
+        Args:
+            text: A text, a list of texts, or a list of timelines.
+            timestamps: Times, nested like `text`. None says that a time is unknown.
+            sources: Source names, nested like `text`.
+            padding: True or "longest", "max_length", or False. By default, tensors are padded and lists are not.
+            padding_side, truncation_side: "left" or "right"; by default the tokenizer's.
+            time_format: The fields of `TimeFormat`, for times that are ambiguous.
+        """
+        if timestamps is NOT_GIVEN:
+            if self.uses_time:
+                raise ValueError("This model uses time: give `timestamps`, or timestamps=None if the time is unknown.")
+            timestamps = None
+        rows = [list(row) if _is_sequence(row) else [row] for row in (text if _is_sequence(text) else [text])]
+        if not rows:
+            raise ValueError("`text` is empty.")
+        for number, row in enumerate(rows):
+            if not row or not all(isinstance(event, str) for event in row):
+                raise ValueError(f"text[{number}] must be a string or a non-empty list of strings.")
+            if max(map(len, row)) > MAX_EVENT_CHARACTERS:
+                raise ValueError(f"text[{number}] has an event of more than {MAX_EVENT_CHARACTERS:,} characters.")
+        times = parse_times([_per_event("timestamps", timestamps, rows)], TimeFormat(**time_format))
+        names = _per_event("sources", sources, rows)
+        if not self.sources and not all(map(is_missing, names)):
+            warnings.warn("This model was converted without sources, so `sources` has no effect.", stacklevel=2)
+        ids, tokens = self.source_ids(names), self.tokenize([event for row in rows for event in row])
+
+        ends = np.cumsum([len(row) for row in rows])
+        spans = [slice(end - len(row), end) for row, end in zip(rows, ends, strict=True)]
+        examples = [self.join(tokens[span], times[span], ids[span], add_special_tokens) for span in spans]
+        if truncation:
+            side, keep = truncation_side or self.tokenizer.truncation_side, len(self.prefix_ids) * add_special_tokens
+            examples = [_truncate(e, max_length or self.tokenizer.model_max_length, side, keep) for e in examples]
+        examples = [e | {"attention_mask": np.ones_like(e["input_ids"])} for e in examples]
+        if padding or (padding is None and return_tensors):
+            if padding == "max_length" and max_length is None:
+                raise ValueError('padding="max_length" needs `max_length`.')
+            length = max(len(e["input_ids"]) for e in examples) if padding != "max_length" else max_length
+            if padding != "do_not_pad":
+                examples = [self.pad_example(e, length or 0, padding_side) for e in examples]
+        names = [name for name in self.model_input_names if self.sources or name != "source_ids"]
+        return BatchFeature({name: [e[name].tolist() for e in examples] for name in names}, tensor_type=return_tensors)
+
+    def pad_example(self, example: Example, length: int, side: str | None = None) -> Example:
+        side = side or self.tokenizer.padding_side
+        require_choice("padding_side", side, ("left", "right"))
+        pad_id = self.separator_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
+        fill = {"input_ids": pad_id, "timestamps": UNKNOWN_TIME, "source_ids": UNKNOWN_SOURCE, "labels": -100}
+        missing = max(length - len(example["input_ids"]), 0)
+        widths = (missing, 0) if side == "left" else (0, missing)
+        return {name: np.pad(values, widths, constant_values=fill.get(name, 0)) for name, values in example.items()}
+
+
+def _truncate(example: Example, max_length: int, side: str, prefix_length: int) -> Example:
+    require_choice("truncation_side", side, ("left", "right"))
+    if max_length <= prefix_length:
+        raise ValueError(f"max_length is {max_length}, which leaves no room for text.")
+    excess = len(example["input_ids"]) - max_length
+    if excess <= 0:
+        return example
+    start = prefix_length if side == "left" else max_length
+    return {name: np.delete(values, slice(start, start + excess)) for name, values in example.items()}
+
+
+TimestampProcessor.register_for_auto_class()

@@ -1,0 +1,1 @@
+"""Conversion, fine-tuning and evaluation."""

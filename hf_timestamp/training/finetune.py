@@ -1,0 +1,143 @@
+"""The whole job: split a corpus, convert a model, train it, save it and score it."""
+
+import hashlib
+import json
+import logging
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+from transformers import TrainingArguments, set_seed
+
+from ..data.corpus import describe
+from ..data.splits import split_corpus
+from ..data.timelines import TimelineDataset
+from ..modeling import TimestampForCausalLM, TimestampProcessor
+from .conversion import add_timestamps, best_device, is_converted, load_checkpoint
+from .evaluation import evaluate, fit_context
+from .output_folder import check_folder, check_same_run, claim_folder, read_run
+from .trainer import TIME_LEARNING_RATE, TimestampTrainer
+
+logger = logging.getLogger(__name__)
+
+# Where the stock defaults do not suit a pretrained model with a fresh time channel.
+TRAINING_DEFAULTS = {
+    "learning_rate": 1e-4,
+    "num_train_epochs": 1.0,
+    "warmup_steps": 0.05,
+    "logging_steps": 10,
+    "save_total_limit": 2,
+    "hub_private_repo": True,
+    "ddp_find_unused_parameters": False,
+    "use_cpu": not torch.accelerator.is_available(),
+    "dataloader_pin_memory": torch.cuda.is_available(),
+}
+# A run resumed with another value of one of these would be neither the old run nor the new one.
+_FIXED_ON_RESUME = ("seed", "data_seed", "learning_rate", "lr_scheduler_type", "weight_decay", "optim")
+
+Scores = dict[str, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The settings of a run that are not `TrainingArguments`. `conversion` goes to `add_timestamps`."""
+
+    conversion: dict[str, Any]
+    context_length: int | None = None
+    sampling: str = "consecutive"
+    time_dropout: float = 0.1
+    time_learning_rate: float = TIME_LEARNING_RATE
+    heldout_fraction: float = 0.05
+    future_fraction: float = 0.05
+
+
+def _start(name: str, recipe: Recipe, train: datasets.Dataset) -> tuple[TimestampForCausalLM, TimestampProcessor]:
+    if not is_converted(name):
+        return add_timestamps(name, corpus=train, **recipe.conversion)
+    model, processor = load_checkpoint(name, dtype=torch.float32)
+    if fixed := [key for key, value in recipe.conversion.items() if getattr(model.config, key, None) != value]:
+        raise ValueError(f"{name} is already converted, so its {', '.join(fixed)} cannot be changed.")
+    logger.warning(f"{name} is already converted, and keeps its own time range and list of sources.")
+    return model, processor
+
+
+def finetune(
+    name: str,
+    corpus: datasets.Dataset,
+    recipe: Recipe,
+    args: TrainingArguments,
+    resume: bool | str = False,
+    overwrite: bool = False,
+    max_eval_contexts: int | None = 200,
+) -> tuple[TimestampForCausalLM, TimestampProcessor, Scores]:
+    """Leaves a checkpoint in `args.output_dir`, and returns the scores of the held-out and future splits.
+
+    Args:
+        name: A pretrained model to convert, or a checkpoint to train further.
+        resume: True continues the output folder's run, if it has one. A path continues from that checkpoint.
+    """
+    folder = Path(str(args.output_dir))
+    check_folder(folder, name, bool(resume), overwrite)
+    with args.main_process_first(desc="preparing"):
+        splits = split_corpus(corpus, recipe.heldout_fraction, recipe.future_fraction)
+        for split, part in splits.items():
+            logger.info(f"  {split}: {describe(part)}")
+        set_seed(args.seed)
+        model, processor = _start(name, recipe, splits["train"])
+        length = fit_context(model, recipe.context_length)
+        seed = args.seed if args.data_seed is None else args.data_seed
+        contexts = TimelineDataset(splits["train"], processor, length, recipe.sampling, recipe.time_dropout, seed)
+        validation = None
+        if args.eval_strategy != "no":
+            validation = TimelineDataset(splits["heldout"], processor, length, dropout=0)
+
+    run = asdict(recipe) | {key: getattr(args, key) for key in _FIXED_ON_RESUME}
+    run["batch_size"] = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    run |= {"corpus": corpus._fingerprint, "model": hashlib.sha256(Path(name).name.encode()).hexdigest()[:16]}
+    if resume:
+        check_same_run(folder, run)
+    trainer = TimestampTrainer(
+        model=model,
+        args=args,
+        train_dataset=contexts,
+        eval_dataset=validation,
+        processing_class=processor,
+        time_learning_rate=recipe.time_learning_rate,
+    )
+    trainer.accelerator.wait_for_everyone()  # every process has checked the folder before one of them writes to it
+    if args.should_save:
+        claim_folder(folder, run, bool(resume))
+    trainer.accelerator.wait_for_everyone()
+    trainer.train(resume)
+    trainer.save_model()
+    trainer.save_state()
+
+    scores = {
+        split: evaluate(model, processor, part, length, recipe.sampling, max_eval_contexts)
+        for split, part in splits.items()
+        if split != "train" and len(part)
+    }
+    if args.should_save:
+        (folder / "results.json").write_text(json.dumps(scores, indent=2), encoding="utf-8")
+    return model.eval(), processor, scores
+
+
+def score_checkpoint(
+    name: str, corpus: datasets.Dataset, whole: bool, context_length: int | None, max_contexts: int | None, seed: int
+) -> Scores:
+    """Scores a corpus; on the corpus that the checkpoint was trained on, only its held-out and future splits."""
+    model, processor = load_checkpoint(name)
+    model.to(best_device())
+    run, parts = read_run(name) or {}, {}
+    if not whole and run.get("corpus") == corpus._fingerprint:
+        splits = split_corpus(corpus, run["heldout_fraction"], run["future_fraction"])
+        parts = {split: part for split, part in splits.items() if split != "train" and len(part)}
+        if not parts:
+            logger.warning("The model was trained on all of this corpus, so this is a training loss.")
+    length, sampling = context_length or run.get("context_length"), run.get("sampling", "consecutive")
+    return {
+        split: evaluate(model, processor, part, length, sampling, max_contexts, seed)
+        for split, part in (parts or {"all": corpus}).items()
+    }

@@ -1,0 +1,115 @@
+"""Conversion's check of itself. Most ways in which a backbone can drop time are silent, so each one is tried."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from ..modeling import TimestampConfig, TimestampForCausalLM
+from ..modeling.configuration_timestamp import ROTATION_MODES
+
+LENGTH, PROMPT = 8, 5
+
+
+@contextmanager
+def perturbed(module: nn.Module | None, size: float = 0.05) -> Iterator[None]:
+    """Moves the weights off their zero start, which would hide every fault, and then puts them back."""
+    parameters = [] if module is None else list(module.parameters())
+    saved, generator = [parameter.detach().clone() for parameter in parameters], torch.Generator().manual_seed(0)
+    try:
+        for parameter in parameters:
+            parameter.data += size * torch.randn(parameter.shape, generator=generator).to(parameter)
+        yield
+    finally:
+        for parameter, value in zip(parameters, saved, strict=True):
+            parameter.data.copy_(value)
+
+
+class Probe:
+    """A few dated tokens, and what the backbone made of them before it was wrapped."""
+
+    @torch.no_grad()
+    def __init__(self, backbone: Any, config: TimestampConfig) -> None:
+        embeddings, device = backbone.get_input_embeddings(), backbone.device
+        vocabulary = backbone.config.get_text_config().vocab_size
+        ids = torch.randint(vocabulary // 8, vocabulary // 2, (1, 512), generator=torch.Generator().manual_seed(0))
+        embedded = embeddings(ids.to(device)).float()
+        self.embedding_size = embedded.shape[-1]
+        self.embedding_scale = embedded.square().mean().sqrt().item() / config.encoding_dim**0.5
+        self.ids = ids[:, :LENGTH].to(device)
+        self.times = (config.origin_us + config.range_us // 11 * (1 + torch.arange(LENGTH)))[None].to(device)
+        self.logits = backbone(input_ids=self.ids).logits.float()
+        # Of the logits' spread: well above rounding, and well below the effect of a misplaced time.
+        self.tolerance = (2e-3 if backbone.dtype == torch.float32 else 0.25) * self.logits.std().item()
+
+    def _close(self, found: Tensor, expected: Tensor) -> bool:
+        return bool((found.float().log_softmax(-1) - expected.float().log_softmax(-1)).std() <= self.tolerance)
+
+    @torch.no_grad()
+    def check(self, model: TimestampForCausalLM) -> bool:
+        """Refuses a backbone on which the wrapper would be wrong. Returns whether examples can share a row."""
+        config = model.config
+        try:
+            fault = self._fault(model)
+        except Exception as error:
+            fault = f"a trial run failed with {type(error).__name__}: {error}"
+        if fault:
+            advice = ' Try mode="embedding".' if config.mode in ROTATION_MODES else ""
+            raise ValueError(f'{config.text_config.model_type} cannot take the mode "{config.mode}": {fault}.{advice}')
+        with perturbed(model.time_channel):
+            return self._packs(model)
+
+    def _fault(self, model: TimestampForCausalLM) -> str | None:
+        channel, first = model.time_channel, self.times[:, :1].expand(-1, LENGTH)
+
+        def run(times: Tensor) -> Tensor:
+            return model(input_ids=self.ids, timestamps=times).logits
+
+        if model.config.mode != "fixed_rotation" and not self._close(run(self.times), self.logits):
+            return "conversion would change its predictions"
+        for part in (channel.projection if channel.encoding else None, channel.angles):
+            with perturbed(part):
+                if part is not None and torch.equal(run(first), run(first + model.config.range_us // 2 + 1)):
+                    return "time would have no effect"
+        with perturbed(channel):
+            whole = run(self.times)
+            if not self._close(self._decoded(model), whole[:, PROMPT - 1 :]):
+                return "cached generation would differ from a full pass"
+        return None
+
+    def _decoded(self, model: TimestampForCausalLM) -> Tensor:
+        """The logits of `generate`, made to choose the probe's own tokens."""
+
+        def force(ids: Tensor, scores: Tensor) -> Tensor:
+            return torch.zeros_like(scores).index_fill(1, self.ids[0, ids.shape[1] % LENGTH], 1.0)
+
+        own, model.generation_config = model.generation_config, GenerationConfig()
+        try:
+            output = model.generate(
+                input_ids=self.ids[:, :PROMPT],
+                timestamps=self.times,
+                logits_processor=[force],
+                max_new_tokens=LENGTH - PROMPT + 1,
+                output_logits=True,
+                return_dict_in_generate=True,
+            )
+        finally:
+            model.generation_config = own
+        return torch.stack(output.logits, dim=1)
+
+    def _packs(self, model: TimestampForCausalLM) -> bool:
+        positions = torch.arange(LENGTH, device=self.ids.device).repeat(2)[None]
+
+        def after(neighbour: Tensor) -> Tensor:
+            ids, times = torch.cat([neighbour, self.ids], dim=1), self.times.repeat(1, 2)
+            return model(input_ids=ids, timestamps=times, position_ids=positions, use_cache=False).logits[:, LENGTH:]
+
+        try:
+            packed, alone = after(self.ids + 1), model(input_ids=self.ids, timestamps=self.times).logits
+            # The same shapes round the same way, so this comparison can be far stricter than the one with `alone`.
+            return torch.allclose(packed, after(self.ids + 2), rtol=1e-5, atol=1e-6) and self._close(packed, alone)
+        except (TypeError, ValueError, RuntimeError):  # it takes no position_ids
+            return False

@@ -1,0 +1,106 @@
+"""The transformers `Trainer`, with what a time channel needs."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback
+
+from ..data.collator import TimestampCollator
+
+TIME_LEARNING_RATE = 3e-3
+
+
+class _SetEpoch(TrainerCallback):
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.dataset.set_epoch(int(state.epoch or 0))
+
+
+def saved_step(checkpoint: str | os.PathLike) -> int | None:
+    """The step of a whole checkpoint, or None if its saving was cut short. The state file is written last."""
+    try:
+        return json.loads(Path(checkpoint, "trainer_state.json").read_text(encoding="utf-8"))["global_step"]
+    except (OSError, ValueError):
+        return None
+
+
+def last_whole_checkpoint(folder: str | os.PathLike) -> str | None:
+    steps = {str(path): saved_step(path) for path in Path(folder).glob("checkpoint-*")}
+    whole = {path: step for path, step in steps.items() if step is not None}
+    return max(whole, key=whole.__getitem__, default=None)
+
+
+class TimestampTrainer(Trainer):
+    """Gives the time channel its own learning rate and no weight decay, and logs λ and the gate's balance.
+
+    It stops on a non-finite loss, and resumes from the last checkpoint that was saved whole. With a processor as
+    `processing_class`, the collator defaults to `TimestampCollator`.
+    """
+
+    model: Any
+
+    def __init__(self, *args: Any, time_learning_rate: float = TIME_LEARNING_RATE, **kwargs: Any) -> None:
+        if kwargs.get("data_collator") is None and hasattr(kwargs.get("processing_class"), "can_pack"):
+            kwargs["data_collator"] = TimestampCollator(kwargs["processing_class"])
+        super().__init__(*args, **kwargs)
+        if self.args.use_liger_kernel:
+            raise ValueError("Liger's kernels give RoPE angles no gradient. Leave use_liger_kernel off.")
+        if self.args.label_smoothing_factor:
+            raise ValueError("The Trainer's label smoothing would not shift this model's labels. Leave it at 0.")
+        self.time_learning_rate = time_learning_rate
+        if hasattr(self.train_dataset, "set_epoch"):
+            self.add_callback(_SetEpoch(self.train_dataset))
+
+    def create_optimizer(self, model: Any = None) -> Any:
+        if self.optimizer is None:
+            optimizer = super().create_optimizer(model)
+            named = (self.model if model is None else model).named_parameters()
+            timed = {id(p): p for name, p in named if "time_channel." in name and p.requires_grad}
+            for group in optimizer.param_groups:
+                group["params"] = [p for p in group["params"] if id(p) not in timed]
+            if timed:
+                group = {"params": list(timed.values()), "lr": self.time_learning_rate, "weight_decay": 0.0}
+                optimizer.add_param_group(group)
+        return self.optimizer
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = last_whole_checkpoint(str(self.args.output_dir))
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self.state.global_step >= self.state.max_steps:  # resumed at the very end; the stock loop would step again
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        loss = super().training_step(*args, **kwargs)
+        if not self.accelerator.reduce(loss).isfinite():  # reduced, so that every process stops
+            self._stop(f"The loss is not finite ({loss.item()}) at step {self.state.global_step + 1}")
+        return loss
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
+            self._stop(f"The weights are not finite after step {self.state.global_step}")
+        super().save_model(*args, **kwargs)
+
+    def _stop(self, problem: str) -> None:
+        raise FloatingPointError(
+            f"{problem}, so training has stopped; earlier checkpoints are kept. Lower --learning-rate or "
+            "--time-learning-rate, and prefer bf16 to fp16."
+        )
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()  # the state file, which marks the checkpoint as whole, comes next
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            logs |= self.model.time_channel.readings()
+        super().log(logs, start_time)
