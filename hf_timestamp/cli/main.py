@@ -16,6 +16,8 @@ def main(argv: list[str] | None = None) -> None:
     if rest and options.command not in TRAINING_COMMANDS:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.training_flags = rest
+    # Read when torch loads. Without huge pages, a CPU spends much of each step faulting in the logits' memory.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
     logger, handler = logging.getLogger("hf_timestamp"), logging.StreamHandler()
     logger.addHandler(handler)

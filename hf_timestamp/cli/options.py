@@ -14,7 +14,9 @@ def _add(group: Any, flag: str, text: str, **settings: Any) -> None:
 def _time_format(group: Any) -> None:
     _add(group, "timezone", "the zone of times that name none, such as Europe/Paris (default: UTC)", metavar="ZONE")
     _add(group, "date-order", "the order of a date such as 01/02/03", choices=["dmy", "mdy", "ymd"])
-    _add(group, "time-unit", "what a plain number is", choices=["year", "yyyymmdd", "s", "ms", "us", "ns"])
+    _add(
+        group, "time-unit", "what a plain number is", choices=["year", "yyyymmdd", "spreadsheet", "s", "ms", "us", "ns"]
+    )
     _add(
         group, "latest-year", "the latest year that two digits can mean (default: this year)", type=int, metavar="YEAR"
     )

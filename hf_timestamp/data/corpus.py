@@ -2,6 +2,7 @@
 
 import logging
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,8 @@ from .store import TIME_TYPE, Store, corpus_times, open_store
 from .tables import Table, Values
 
 logger = logging.getLogger(__name__)
+
+TOTALS = ("total", "totals", "grand total")
 
 
 def _strings(values: Values, table: Table, first_row: int, role: str) -> pa.Array:
@@ -49,7 +52,7 @@ class _Reader:
     def __init__(self, tables: list[Table], wanted: dict[str, str | None]) -> None:
         self.tables, self.wanted = tables, wanted
         self.first_rows: list[int] = []
-        self.rows = self.blank_texts = 0
+        self.rows, self.has_text = 0, False
 
     def place(self, row: int) -> str:
         number = bisect_right(self.first_rows, row) - 1
@@ -73,13 +76,35 @@ class _Reader:
     def _checked_text(self, text: pa.Array) -> pa.Array:
         text = text.fill_null("")
         lengths = np.asarray(pc.utf8_length(text))
-        self.blank_texts += int((lengths == 0).sum())
+        self.has_text |= bool(lengths.any())
         for row in np.flatnonzero(lengths > MAX_EVENT_CHARACTERS)[:1]:
             raise ValueError(
                 f"{self.place(self.rows + int(row))}: the text has {lengths[row]:,} characters, and the limit is "
                 f"{MAX_EVENT_CHARACTERS:,}. Split it into several rows."
             )
         return text
+
+
+def _join(store: Store, schema: pa.Schema, times: np.ndarray, last_rows: list[int]) -> datasets.Dataset:
+    """Copies the stored rows once to add their times, which are known only when the whole column has been seen."""
+    counts: Counter[str] = Counter()
+    with open_store(schema.insert(1, pa.field("timestamp", TIME_TYPE))) as joined:
+        end = 0
+        for batch in store.reread():
+            start, end = end, end + len(batch)
+            undated, blank = times[start:end] == UNKNOWN_TIME, np.asarray(pc.equal(batch["text"], ""))
+            keep = ~(undated & blank)
+            counts["have neither a text nor a time, and were left out"] += int((~keep).sum())
+            if end - 1 in last_rows and undated[-1] and batch["text"][-1].as_py().lower() in TOTALS:
+                keep[-1] = False
+                counts["are a table's line of totals, and were left out"] += 1
+            counts['have no time, and count as "time unknown"'] += int((undated & keep).sum())
+            counts["have no text"] += int((blank & keep).sum())
+            batch = batch.add_column(1, "timestamp", pa.array(times[start:end], TIME_TYPE, mask=undated))
+            joined.write(batch if keep.all() else batch.filter(keep))
+        for what, count in (+counts).items():
+            logger.warning(f"{count:,} of {len(times):,} rows {what}.")
+        return joined.finish()
 
 
 def load_corpus(
@@ -120,22 +145,10 @@ def load_corpus(
             times = parse_times(reader.time_chunks(store), form)
         except TimeError as error:
             raise ValueError(f"{reader.place(error.row)}: {error}") from None
-        if reader.blank_texts == reader.rows:
+        if not reader.has_text:
             problem = f"no text in its column {reader.wanted['text']!r}" if reader.rows else "no rows"
             raise ValueError(f"{reader.tables[0].name} has {problem}.")
-        # The times are known only now that the whole column has been seen, so the rows are copied once to join them.
-        with open_store(schema.insert(1, pa.field("timestamp", TIME_TYPE))) as joined:
-            start = 0
-            for batch in store.reread():
-                part = times[start : (start := start + len(batch))]
-                joined.write(batch.add_column(1, "timestamp", pa.array(part, TIME_TYPE, mask=part == UNKNOWN_TIME)))
-            corpus = joined.finish()
-    for count, what in (
-        ((times == UNKNOWN_TIME).sum(), 'time, and count as "time unknown"'),
-        (reader.blank_texts, "text"),
-    ):
-        if count:
-            logger.warning(f"{count:,} of {reader.rows:,} rows have no {what}.")
+        corpus = _join(store, schema, times, [row - 1 for row in [*reader.first_rows[1:], reader.rows]])
     logger.info(f"Read {describe(corpus)}.")
     return corpus
 

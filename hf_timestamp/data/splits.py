@@ -24,7 +24,7 @@ def assign_splits(times: np.ndarray, heldout: float, future: float, spans: int) 
     in_span = np.abs(place / (1 - future) * spans % 1 - 0.5) < heldout / (1 - future) / 2
     split = np.where(place > 1 - future, 2, in_span).astype(np.int8)
     # Both ends of the range are trained on, so held-out spans lie inside it, and the range is never a single time.
-    split[:1] = split[max(np.count_nonzero(split != 2), 2) - 1 :][:1] = 0
+    split[:1] = split[max(int((split != 2).sum()), 2) - 1 :][:1] = 0
     changes = np.flatnonzero(np.diff(split, prepend=-1))
     return np.append(0, split[changes]).astype(np.int8)[np.searchsorted(distinct[changes], times, side="right")]
 

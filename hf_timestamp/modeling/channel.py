@@ -38,7 +38,7 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
         elif config.mode == "fixed_rotation":
             self.angles = FixedAngles(config)
         nn.Module.float(self)  # a half-precision backbone is built under a half-precision default dtype
-        self.post_init()
+        TimestampPreTrainedModel.post_init(self)
 
     def _init_weights(self, module: nn.Module) -> None:
         reset_module(module)

@@ -96,8 +96,8 @@ class TimestampConfig(TimeConfig):
         if isinstance(text_config, dict):
             text_config = AutoConfig.for_model(**text_config)
         self.text_config = text_config
-        if self._attn_implementation is not None:
-            self._attn_implementation = self._attn_implementation  # the setter passes it on to the backbone
+        if (attention := kwargs.get("attn_implementation")) is not None:
+            self._attn_implementation = attention  # the setter passes it on to the backbone
 
     @property
     def uses_time(self) -> bool:

@@ -29,7 +29,8 @@ class FittedBank(nn.Module):
         self.config = config
         self.log_frequency = nn.Parameter(torch.empty(config.encoding_dim))
         self.phase = nn.Parameter(torch.empty(config.encoding_dim))
-        self.register_buffer("period_us", torch.empty(config.encoding_dim, dtype=torch.int64))
+        # Not saved: loading in half precision would cast it to float32. The config gives it back exactly.
+        self.register_buffer("period_us", torch.empty(config.encoding_dim, dtype=torch.int64), persistent=False)
 
     def reset_parameters(self) -> None:
         config, pairs = self.config, self.config.encoding_dim // 2

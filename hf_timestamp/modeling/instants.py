@@ -44,23 +44,35 @@ def from_local(times: np.ndarray, timezone: str | None) -> np.ndarray:
     return result
 
 
+def _days(year: np.ndarray, fields: Fields) -> tuple[np.ndarray, np.ndarray]:
+    """Days since 1970, and whether the calendar has such a day."""
+
+    def first_day(month: np.ndarray | int) -> np.ndarray:
+        months = (year.clip(1, 9999) - 1970) * 12 + month - 1
+        return months.astype("datetime64[M]").astype("datetime64[D]").astype(np.int64)
+
+    month, day = fields.get("month", 1), fields.get("day", fields.get("day_of_year", 1))
+    valid = (year >= 1) & (year <= 9999) & (month >= 1) & (month <= 12) & (day >= 1)
+    start, end = first_day(month), first_day(13 if "day_of_year" in fields else month + 1)
+    if "week" in fields:  # a week belongs to the year that holds its Thursday, as 1970-01-01 was
+        thursday = start + -start % 7 + 7 * (fields["week"] - 1)
+        return thursday + day - 4, valid & (day <= 7) & (thursday >= start) & (thursday < first_day(13))
+    return start + day - 1, valid & (day <= end - start)
+
+
 def from_calendar(fields: Fields, timezone: str | None, latest_year: int) -> np.ndarray:
     """The instants that the fields name, and INVALID where they name none."""
     year = fields["year"]
     zero = np.zeros_like(year)
     if "year_digits" in fields:
         year = np.where(fields["year_digits"] <= 2, latest_year - (latest_year - year) % 100, year)
-    month, day = fields.get("month", zero + 1), fields.get("day", zero + 1)
+    days, valid = _days(year, fields)
     hour, minute, second = (fields.get(name, zero) for name in ("hour", "minute", "second"))
-    valid = (year >= 1) & (year <= 9999) & (month >= 1) & (month <= 12) & (day >= 1) & (minute < 60) & (second <= 60)
-    valid &= (hour < 24) | ((hour == 24) & (minute + second == 0))
+    valid &= (minute < 60) & (second <= 60) & ((hour < 24) | ((hour == 24) & (minute + second == 0)))
     if "afternoon" in fields:
         valid &= hour <= 12
         hour = hour % 12 + 12 * fields["afternoon"]
-    months = np.where(valid, (year - 1970) * 12 + month - 1, 0).astype("datetime64[M]")
-    first_day, next_first_day = ((months + ahead).astype("datetime64[D]").astype(np.int64) for ahead in (0, 1))
-    valid &= day <= next_first_day - first_day
-    times = (first_day + day - 1) * DAY_US + (hour * 3600 + minute * 60 + second) * SECOND_US
+    times = days * DAY_US + (hour * 3600 + minute * 60 + second) * SECOND_US
     times += fields.get("fraction", zero) // 1000
     if "offset_hour" not in fields:
         return from_local(np.where(valid, times, INVALID), timezone)
@@ -70,7 +82,7 @@ def from_calendar(fields: Fields, timezone: str | None, latest_year: int) -> np.
 
 
 def from_number(fields: Fields, unit: str, timezone: str | None) -> np.ndarray:
-    """Plain numbers as years, as compact dates (yyyymm up to yyyymmddhhmmss) or as an epoch in `unit`."""
+    """Plain numbers as years, as compact dates (yyyymm up to yyyymmddhhmmss), as days or as an epoch."""
     whole = fields["whole"]  # negative where 19 digits overflowed
     sign, fraction = fields.get("sign", 1), fields.get("fraction", 0)
     if unit in UNIT_NANOSECONDS:
@@ -80,6 +92,9 @@ def from_number(fields: Fields, unit: str, timezone: str | None) -> np.ndarray:
         valid = (whole >= 0) & (whole <= LAST_US // (scale // 1000))
         times = sign * (whole * (scale // 1000) + (fraction * scale + 5 * 10**11) // 10**12)
         return np.where(valid & in_range(times), times, INVALID)
+    if unit == "spreadsheet":  # days since 1899-12-30, which spreadsheets round, so the nearest second is taken
+        times = (whole - 25_569) * DAY_US + (fraction * 86_400 + 5 * 10**8) // 10**9 * SECOND_US
+        return from_local(np.where((sign > 0) & (whole > 60) & (whole < 10**6), times, INVALID), timezone)
     pairs, odd = (0, 0) if unit == "year" else divmod(int(fields["whole_digits"][0]) - 4, 2)
     if odd or not 0 <= pairs <= 5 or whole.min() >= 10_000 * 100**pairs:
         return np.full_like(whole, INVALID)

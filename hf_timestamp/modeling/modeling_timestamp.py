@@ -14,9 +14,9 @@ from .rotary import hook_layers
 
 def find_decoder(language_model: Any) -> Any:
     """The stack of layers under the output head."""
-    decoder = language_model.get_decoder()
-    # BERT-like models name their output head "decoder".
-    return decoder if hasattr(decoder, "config") and decoder is not language_model else language_model.base_model
+    # The first guess fails where the output head is named "decoder", and the second where the prefix is wrong.
+    guesses = (language_model.get_decoder(), language_model.base_model, *language_model.children())
+    return next(guess for guess in guesses if hasattr(guess, "get_input_embeddings") and guess is not language_model)
 
 
 class TimestampForCausalLM(TimestampPreTrainedModel, GenerationMixin):
@@ -77,6 +77,9 @@ class TimestampForCausalLM(TimestampPreTrainedModel, GenerationMixin):
         # The backbone goes first: under our "custom code" flag, its modules without direct parameters are skipped.
         self.language_model.initialize_weights()
         super().initialize_weights()
+        # Weights mapped from a file lie unaligned, where BLAS rounds differently, and a backbone magnifies that.
+        for parameter in self.time_channel.parameters():
+            parameter.data = parameter.data.clone()
 
     def _supports_default_dynamic_cache(self) -> bool:
         return self.language_model._supports_default_dynamic_cache()

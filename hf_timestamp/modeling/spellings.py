@@ -42,6 +42,8 @@ _DATES = [
     for date in (
         r"(?P<year>0000)(?P<mark>[-/.])(?P<month>00?)((?P=mark)(?P<day>00?))?",
         r"(?P<year>0000)(?P<month>00)(?P<day>00)",
+        r"(?P<year>0000)-?w(?P<week>00)(-?(?P<day>0))?",
+        r"(?P<year>0000)-(?P<day_of_year>000)",
         r"(?P<first>00?)(?P<mark>[-/.]) ?(?P<middle>00?)(?P=mark) ?(?P<year>0000|00)",
         r"(?P<month>00?)[-/](?P<year>0000)",
         rf"{_NAME}{_GAP}(?P<year>0000)",
@@ -68,7 +70,7 @@ def _layout(shape: str) -> Layout | None:
         rest = _blank(shape, clock)
         rest = _blank(rest, _WEEKDAY.search(rest))
         date = next(filter(None, (pattern.fullmatch(rest) for pattern in _DATES)), None)
-        if date is None or (clock and not (date.groupdict().get("day") or date.groupdict().get("first"))):
+        if date is None or (clock and not any(map(date.groupdict().get, ("day", "day_of_year", "first")))):
             return None
         matches = [date, clock]
     found = [(name, text, m) for m in matches if m for name, text in m.groupdict().items() if text]
@@ -79,6 +81,8 @@ def _layout(shape: str) -> Layout | None:
         if words["month_name"] not in _MONTH_NUMBERS:
             return None
         fixed["month"] = _MONTH_NUMBERS[words["month_name"]]
+    if "first" in digits:
+        fixed["dashes"] = words["mark"] == "-"
     if "sign" in words:
         fixed["sign"] = -1 if words["sign"] == "-" else 1
     elif "zone" in words:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime
+from functools import partial
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -14,7 +15,7 @@ from .instants import INVALID, UNIT_NANOSECONDS, format_time, from_calendar, fro
 from .spellings import Fields, read_fields
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
-TIME_UNITS = ("year", "yyyymmdd", *UNIT_NANOSECONDS)
+TIME_UNITS = ("year", "yyyymmdd", "spreadsheet", *UNIT_NANOSECONDS)
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class TimeFormat:
     Args:
         timezone: The IANA zone of times that name none. UTC by default.
         date_order: The order of a date such as 01/02/03: "dmy", "mdy" or "ymd".
-        time_unit: What a plain number is: "year", "yyyymmdd", or an epoch in "s", "ms", "us" or "ns".
+        time_unit: What a plain number is: "year", "yyyymmdd", a "spreadsheet"'s day number, or an epoch in "s", "ms",
+            "us" or "ns".
         latest_year: The latest year that a two-digit year can mean. This year by default.
     """
 
@@ -112,10 +114,10 @@ class _Undecided:
         return TimeError(f"{message} Set {flag} ({self.option}= in Python) to one of: {choices}.", self.first[0])
 
 
-def _likely_orders(times: dict[str, np.ndarray]) -> list[str]:
-    """Year-first with a two-digit year is rare: it is a rival only where it makes the column span much less time."""
+def _likely_orders(times: dict[str, np.ndarray], dashes: bool) -> list[str]:
+    """Year-first is a rival only with dashes, or where it makes the column span much less time."""
     usual = [name for name in times if name != "ymd"]
-    if "ymd" in times and all(2 * np.ptp(times["ymd"]) < np.ptp(times[name]) for name in usual):
+    if "ymd" in times and (dashes or all(2 * np.ptp(times["ymd"]) < np.ptp(times[name]) for name in usual)):
         return list(times) if usual else []
     return usual
 
@@ -156,7 +158,7 @@ def parse_times(chunks: Iterable[Any], form: TimeFormat | None = None) -> np.nda
     zone, latest_year = form.timezone, form.latest_year or datetime.now(UTC).year
     dates = _Undecided("date_order", {order: [] for order in DATE_ORDERS if form.date_order in (None, order)})
     numbers = _Undecided("time_unit", {unit: [] for unit in TIME_UNITS if form.time_unit in (None, unit)})
-    parts, offset = [np.empty(0, dtype=np.int64)], 0
+    parts, offset, dashes = [np.empty(0, dtype=np.int64)], 0, False
     for chunk in chunks:
         texts: Any
         if str(getattr(chunk, "type", "")).startswith("timestamp"):  # an Arrow column, which holds UTC if it has a zone
@@ -174,6 +176,7 @@ def parse_times(chunks: Iterable[Any], form: TimeFormat | None = None) -> np.nda
                 elif "first" in fields:
                     found = {o: from_calendar(_in_order(fields, o), zone, latest_year) for o in dates.readings}
                     dates.add(rows, offset, texts, found)
+                    dashes |= bool(fields["dashes"][0])
                 else:
                     times[rows] = from_calendar(fields, zone, latest_year)
         for row in np.flatnonzero(~in_range(times) & (times != UNKNOWN_TIME))[:1]:
@@ -182,7 +185,7 @@ def parse_times(chunks: Iterable[Any], form: TimeFormat | None = None) -> np.nda
         offset += len(times)
 
     column = np.concatenate(parts)
-    for undecided, likely in ((dates, _likely_orders), (numbers, _likely_units)):
+    for undecided, likely in ((dates, partial(_likely_orders, dashes=dashes)), (numbers, _likely_units)):
         if undecided.rows:
             options = {name: np.concatenate(found) for name, found in undecided.readings.items()}
             chosen = list(options) if getattr(form, undecided.option) else likely(options)

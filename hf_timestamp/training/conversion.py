@@ -105,7 +105,9 @@ def add_timestamps(
     hub = {k: load_kwargs[k] for k in ("revision", "token", "cache_dir", "subfolder") if k in load_kwargs}
     if is_converted(name_or_path, **hub):
         raise ValueError(f"{name_or_path} already has a time channel. Load it with AutoModelForCausalLM.")
-    tokenizer = AutoTokenizer.from_pretrained(name_or_path, padding_side="left", **hub)
+    tokenizer = AutoTokenizer.from_pretrained(
+        name_or_path, padding_side="left", clean_up_tokenization_spaces=False, **hub
+    )
     backbone = AutoModelForCausalLM.from_pretrained(name_or_path, dtype=dtype, **load_kwargs)
     model, can_pack = wrap(backbone, config)
     return model, TimestampProcessor(tokenizer, sources, config.uses_time, can_pack, tokenizer.chat_template)

@@ -71,7 +71,7 @@ def evaluate(
             batch = send_to_device(collate([control[index] for index in indices]), model.device)
             if tokens := int((batch["labels"] != -100).sum()):
                 totals += model(**batch).loss.item() * tokens, tokens
-        loss, tokens = np.sum(gather_object([totals]), axis=0) if distributed else totals
-        results[name] = float(loss / tokens) if tokens else float("nan")
+        loss, count = np.sum(gather_object([totals]), axis=0) if distributed else totals
+        results[name] = float(loss / count) if count else float("nan")
     model.train(training)
-    return results | {"tokens": int(tokens)}
+    return results | {"tokens": int(count)}

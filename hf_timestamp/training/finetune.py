@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import numpy as np
 import torch
 from transformers import TrainingArguments, set_seed
 
 from ..data.corpus import describe
 from ..data.splits import split_corpus
+from ..data.store import corpus_times
 from ..data.timelines import TimelineDataset
 from ..modeling import TimestampForCausalLM, TimestampProcessor
 from .conversion import add_timestamps, best_device, is_converted, load_checkpoint
@@ -51,6 +53,11 @@ class Recipe:
     time_learning_rate: float = TIME_LEARNING_RATE
     heldout_fraction: float = 0.05
     future_fraction: float = 0.05
+
+
+def _times_digest(corpus: datasets.Dataset) -> str:
+    """The splits depend on the times alone, so these say whether a corpus splits as the training corpus did."""
+    return hashlib.sha256(np.sort(corpus_times(corpus)).data).hexdigest()[:32]
 
 
 def _start(name: str, recipe: Recipe, train: datasets.Dataset) -> tuple[TimestampForCausalLM, TimestampProcessor]:
@@ -95,7 +102,7 @@ def finetune(
 
     run = asdict(recipe) | {key: getattr(args, key) for key in _FIXED_ON_RESUME}
     run["batch_size"] = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    run |= {"corpus": corpus._fingerprint, "model": hashlib.sha256(Path(name).name.encode()).hexdigest()[:16]}
+    run |= {"corpus": corpus._fingerprint, "times": _times_digest(corpus), "model": Path(name).name}
     if resume:
         check_same_run(folder, run)
     trainer = TimestampTrainer(
@@ -131,7 +138,7 @@ def score_checkpoint(
     model, processor = load_checkpoint(name)
     model.to(best_device())
     run, parts = read_run(name) or {}, {}
-    if not whole and run.get("corpus") == corpus._fingerprint:
+    if not whole and run.get("times") == _times_digest(corpus):
         splits = split_corpus(corpus, run["heldout_fraction"], run["future_fraction"])
         parts = {split: part for split, part in splits.items() if split != "train" and len(part)}
         if not parts:

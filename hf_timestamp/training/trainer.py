@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback
+from transformers import ProgressCallback, Trainer, TrainerCallback
 
 from ..data.collator import TimestampCollator
 
@@ -90,7 +90,16 @@ class TimestampTrainer(Trainer):
             self._stop(f"The weights are not finite after step {self.state.global_step}")
         super().save_model(*args, **kwargs)
 
+    def _clip_grad_norm(self, model: Any) -> Any:
+        if self.model.config.encoding == "fitted":
+            return super()._clip_grad_norm(model)
+        # In the papers' banks a frequency's gradient can be 1e13. Counted in the norm, it would scale all others to 0.
+        others = [p for name, p in model.named_parameters() if "time_channel.encoding.bank." not in name]
+        return self.accelerator.clip_grad_norm_(others, self.args.max_grad_norm)
+
     def _stop(self, problem: str) -> None:
+        if progress := self.pop_callback(ProgressCallback):  # or the message would land on the bar's line
+            progress.on_train_end(self.args, self.state, self.control)
         raise FloatingPointError(
             f"{problem}, so training has stopped; earlier checkpoints are kept. Lower --learning-rate or "
             "--time-learning-rate, and prefer bf16 to fp16."

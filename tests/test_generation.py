@@ -1,0 +1,81 @@
+from threading import Thread
+
+import pytest
+import torch
+from helpers import MODES, close, gap, us
+from test_model import CASES, ROWS, row
+from transformers import TextIteratorStreamer
+
+SETTINGS = {"max_new_tokens": 6, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+
+
+def generated(model, inputs, **options):
+    torch.manual_seed(0)
+    output = model.generate(**inputs, **SETTINGS | options)
+    return output.sequences, torch.stack(output.logits, dim=1)
+
+
+@pytest.mark.parametrize(("family", "mode"), CASES)
+def test_cached_generation_equals_uncached_and_each_row_alone(convert, family, mode):
+    model, processor = convert(mode, family)
+    batch = processor(**ROWS, return_tensors="pt")
+    tokens, logits = generated(model, batch)
+    close(generated(model, batch, use_cache=False), (tokens, logits))
+    for number in range(3):
+        close(generated(model, row(processor, number, return_tensors="pt"))[1][0], logits[number])
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"do_sample": True, "num_return_sequences": 2}])
+@pytest.mark.parametrize("mode", MODES)
+def test_beams_and_samples_equal_their_uncached_runs(convert, mode, options):
+    model, processor = convert(mode)
+    batch = processor(**ROWS, return_tensors="pt")
+    close(generated(model, batch, **options), generated(model, batch, use_cache=False, **options))
+
+
+@pytest.mark.parametrize(
+    "options", [{"cache_implementation": "static"}, {"prefill_chunk_size": 4}, {"prompt_lookup_num_tokens": 2}]
+)
+def test_other_decoding_paths_keep_each_tokens_time(convert, options):
+    model, processor = convert()
+    inputs = processor([["abab", "abab", "ab"]], [["2001", "2008", "2016"]], "ann", return_tensors="pt")
+    close(generated(model, inputs, **options), generated(model, inputs))
+
+
+@pytest.mark.parametrize("mode", ["embedding", "rotation"])
+def test_an_empty_last_event_gives_the_reply_its_own_time_and_source(convert, mode):
+    model, processor = convert(mode)
+
+    def reply(time, source):
+        inputs = processor([["question", ""]], [["2001", time]], [["ann", source]], return_tensors="pt")
+        return inputs, *generated(model, inputs)
+
+    inputs, tokens, logits = reply("2015", "bo")
+    stamps = {"timestamps": us("2015"), "source_ids": 2}
+    whole = {name: torch.nn.functional.pad(inputs[name], (0, 6), value=value) for name, value in stamps.items()}
+    close(logits, model(tokens, **whole).logits[:, -7:-1])
+    assert gap(reply("2003", "bo")[2][:, 0], logits[:, 0]) > 1e-3  # from the reply's very first token
+    assert gap(reply("2015", "ann")[2][:, 0], logits[:, 0]) > 1e-3
+
+
+def test_tensors_longer_than_the_prompt_date_the_new_tokens(convert):
+    model, processor = convert()
+    inputs = processor("prompt", "2001", return_tensors="pt")
+    later = torch.tensor([[us(str(year)) for year in range(2005, 2011)]])
+    times = torch.cat([inputs["timestamps"], later], dim=1)
+    tokens, logits = generated(model, {"input_ids": inputs["input_ids"], "timestamps": times})
+    close(logits, model(tokens, timestamps=times).logits[:, -7:-1])
+
+
+def test_streaming_gives_the_same_text(convert):
+    model, processor = convert()
+    inputs = dict(processor("prompt", "2001", return_tensors="pt"), max_new_tokens=8)
+    streamer = TextIteratorStreamer(processor.tokenizer, timeout=60)
+    Thread(target=model.generate, kwargs=inputs | {"streamer": streamer}).start()
+    assert "".join(streamer) == processor.decode(model.generate(**inputs)[0])
+
+
+def test_right_padding_is_refused(convert):
+    model, processor = convert()
+    with pytest.raises(ValueError, match='padding_side="left"'):
+        model.generate(**processor(**ROWS, padding_side="right", return_tensors="pt"), max_new_tokens=2)
