@@ -10,12 +10,20 @@ if TYPE_CHECKING:
     from .data.corpus import load_corpus as load_corpus
     from .data.splits import split_corpus as split_corpus
     from .data.timelines import TimelineDataset as TimelineDataset
+    from .modeling import ForecastTransformer as ForecastTransformer
     from .modeling import TimestampConfig as TimestampConfig
     from .modeling import TimestampForCausalLM as TimestampForCausalLM
     from .modeling import TimestampProcessor as TimestampProcessor
+    from .modeling import TrustTransformer as TrustTransformer
     from .modeling.clock import UNKNOWN_TIME as UNKNOWN_TIME
+    from .series.forecast import forecast as forecast
+    from .series.trust import combine_sources as combine_sources
+    from .series.trust import source_weights as source_weights
     from .training.conversion import add_timestamps as add_timestamps
     from .training.evaluation import evaluate as evaluate
+    from .training.periods import find_periods as find_periods
+    from .training.series import fit_forecaster as fit_forecaster
+    from .training.series import fit_trust as fit_trust
     from .training.trainer import TimestampTrainer as TimestampTrainer
 
 # Imported on first use, so that `hf-timestamp --help` does not wait for torch.
@@ -31,6 +39,14 @@ _MODULES = {
     "add_timestamps": "training.conversion",
     "evaluate": "training.evaluation",
     "TimestampTrainer": "training.trainer",
+    "ForecastTransformer": "modeling",
+    "TrustTransformer": "modeling",
+    "forecast": "series.forecast",
+    "combine_sources": "series.trust",
+    "source_weights": "series.trust",
+    "fit_forecaster": "training.series",
+    "fit_trust": "training.series",
+    "find_periods": "training.periods",
 }
 __all__ = list(_MODULES)
 

@@ -81,9 +81,9 @@ def test_outside_the_range_drift_holds_and_cycles_run_on():
 
 def test_a_frequency_step_moves_no_phase_far():
     bank = build(cycles_seconds=[60.0]).bank
-    before = bank(TIMES[:3])
+    before = bank(TIMES[:3], TIMES[:3])
     bank.log_frequency.data += 0.01
-    assert 0 < gap(bank(TIMES[:3]), before) < 0.03
+    assert 0 < gap(bank(TIMES[:3], TIMES[:3]), before) < 0.03
 
 
 def test_siren_rope_follows_the_paper():

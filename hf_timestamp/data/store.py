@@ -1,6 +1,7 @@
 """Corpora on disk: Arrow files in the `datasets` cache, named by their content and memory-mapped."""
 
 import hashlib
+import pickle
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from ..modeling.clock import UNKNOWN_TIME
 from .tables import BATCH_ROWS
 
 TIME_TYPE = pa.timestamp("us", "UTC")
+WINDOW_ROWS = 500_000
 
 
 def _stream_file(path: str) -> Iterator[pa.Table]:
@@ -60,12 +62,25 @@ def open_store(schema: pa.Schema) -> Iterator[Store]:
             yield store
 
 
+def windows(corpus: datasets.Dataset) -> Iterator[datasets.Dataset]:
+    """The corpus in consecutive parts. Each maps the file anew, so the pages that it touches go when it does."""
+    if len(corpus) <= WINDOW_ROWS or not corpus.cache_files:
+        yield corpus
+        return
+    handle = pickle.dumps(corpus)  # a file's name, not its rows
+    for start in range(0, len(corpus), WINDOW_ROWS):
+        yield pickle.loads(handle).select(range(start, min(start + WINDOW_ROWS, len(corpus))))
+
+
 def read_batches(corpus: datasets.Dataset) -> Iterator[pa.Table]:
-    return corpus.with_format("arrow").iter(BATCH_ROWS)
+    for window in windows(corpus):
+        yield from window.with_format("arrow").iter(BATCH_ROWS)
 
 
 def column(corpus: datasets.Dataset, name: str) -> pa.ChunkedArray:
-    return corpus.select_columns(name).with_format("arrow")[:][name]
+    """A copy in memory."""
+    parts = (window.select_columns(name).with_format("arrow")[:][name] for window in windows(corpus))
+    return pa.chunked_array([pa.concat_arrays(p.chunks) for p in parts if len(p)], corpus.data.schema.field(name).type)
 
 
 def corpus_times(corpus: datasets.Dataset) -> np.ndarray:

@@ -16,30 +16,26 @@ from ..modeling.configuration_timestamp import require_choice
 from ..modeling.processing_timestamp import Example, TimestampProcessor
 from ..modeling.sources import UNKNOWN_SOURCE
 from .sampling import SAMPLINGS, Pieces, consecutive_starts, log_uniform_span, random_context
-from .store import corpus_labels, corpus_times
+from .store import column, corpus_labels, corpus_times, windows
 
 TOKENIZE_BATCH_BYTES = 1_000_000
 
 
 def tokenize_corpus(corpus: datasets.Dataset, processor: TimestampProcessor) -> datasets.Dataset:
-    """The column `input_ids`, cached by `datasets` for this corpus and tokenizer."""
+    """The columns `input_ids` and `length`, cached by `datasets` for this corpus and tokenizer."""
 
     def tokenize(batch: pa.Table) -> pa.Table:
-        tokens = processor.tokenize(batch["text"].fill_null("").to_pylist())
-        return pa.table({"input_ids": pa.array(tokens, pa.list_(pa.int32()))})
+        tokens = pa.array(processor.tokenize(batch["text"].fill_null("").to_pylist()), pa.list_(pa.int32()))
+        return pa.table({"input_ids": tokens, "length": pc.list_value_length(tokens)})
 
-    return (
-        corpus.select_columns("text")
-        .with_format("arrow")
-        .map(
-            tokenize,
-            batched=True,
-            batch_size=max(TOKENIZE_BATCH_BYTES * corpus.data.num_rows // (corpus.data.nbytes + 1), 8),
-            remove_columns="text",
-            new_fingerprint=Hasher.hash((corpus._fingerprint, processor.tokenizer)),
-            desc="Tokenising",
-        )
-    )
+    key = Hasher.hash((corpus._fingerprint, processor.tokenizer))
+    size = max(TOKENIZE_BATCH_BYTES * corpus.data.num_rows // (corpus.data.nbytes + 1), 8)
+    settings = {"batched": True, "batch_size": size, "remove_columns": "text", "desc": "Tokenising"}
+    parts = [
+        window.select_columns("text").with_format("arrow").map(tokenize, new_fingerprint=f"{key}{number}", **settings)
+        for number, window in enumerate(windows(corpus))
+    ]
+    return datasets.concatenate_datasets(parts)
 
 
 def _streams(corpus: datasets.Dataset, times: np.ndarray) -> np.ndarray:
@@ -83,7 +79,7 @@ class TimelineDataset(torch.utils.data.Dataset):
             raise ValueError("The corpus has no events.")
         self.processor, self.sampling, self.dropout, self.seed, self.epoch = processor, sampling, dropout, seed, 0
         self.tokens = tokenize_corpus(corpus, processor)
-        self.pieces = Pieces.cut(pc.list_value_length(self._ids).to_numpy(), times, _streams(corpus, times), budget)
+        self.pieces = Pieces.cut(column(self.tokens, "length").to_numpy(), times, _streams(corpus, times), budget)
         self.times = times[self.pieces.event]
         self.source_ids = np.full(len(self.times), UNKNOWN_SOURCE, dtype=np.int32)
         if "source" in corpus.column_names:

@@ -4,14 +4,19 @@ These files import only the standard library, torch, transformers and NumPy, and
 This file is not copied: it lets the Auto classes use the installed code.
 """
 
-from transformers import AutoConfig, AutoModelForCausalLM, AutoProcessor
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoProcessor
 
 from .configuration_timestamp import TimestampConfig
+from .modeling_forecast import ForecastConfig, ForecastTransformer
 from .modeling_timestamp import TimestampForCausalLM
+from .modeling_trust import TrustConfig, TrustTransformer
 from .processing_timestamp import TimestampProcessor
 
-AutoConfig.register(TimestampConfig.model_type, TimestampConfig, exist_ok=True)
+for _config in (TimestampConfig, ForecastConfig, TrustConfig):
+    AutoConfig.register(_config.model_type, _config, exist_ok=True)
+AutoModel.register(ForecastConfig, ForecastTransformer, exist_ok=True)
+AutoModel.register(TrustConfig, TrustTransformer, exist_ok=True)
 AutoModelForCausalLM.register(TimestampConfig, TimestampForCausalLM, exist_ok=True)
 AutoProcessor.register(TimestampConfig, TimestampProcessor, exist_ok=True)
 
-__all__ = ["TimestampConfig", "TimestampForCausalLM", "TimestampProcessor"]
+__all__ = ["ForecastTransformer", "TrustTransformer", "TimestampConfig", "TimestampForCausalLM", "TimestampProcessor"]

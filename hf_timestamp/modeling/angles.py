@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from .clock import DAY_US, SECOND_US, reduce_phase, to_float64
+from .clock import DAY_US, cycle_features, reduce_phase, to_float64
 from .configuration_timestamp import TimestampConfig
 from .encoding import normalise
 from .layers import Dense
@@ -23,6 +23,7 @@ class SirenAngles(nn.Module):
         super().__init__()
         self.config = config
         inputs = 2 * len(config.cycles_seconds) + 1
+        self.tap = nn.Identity()  # where `inspect` hooks in to hold a feature still
         self.siren = nn.ModuleList(
             [Dense(inputs, WIDTH, bound=1 / inputs), Dense(WIDTH, WIDTH, bound=(6 / WIDTH) ** 0.5 / SIREN_OMEGA_0)]
         )
@@ -38,18 +39,14 @@ class SirenAngles(nn.Module):
 
     def features(self, times: Tensor) -> Tensor:
         """t(T) = [cos(2πT/τ), sin(2πT/τ) for each cycle τ; T_normalised] (n, 2·cycles + 1)."""
-        columns = []
-        for seconds in self.config.cycles_seconds:
-            period_us = round(seconds * SECOND_US)
-            phase = to_float64(times % period_us) * (2 * math.pi / period_us)
-            columns += [phase.cos(), phase.sin()]
+        columns = cycle_features(times, self.config.cycles_seconds)
         trend = normalise(times, self.config)
         columns.append(trend if self.config.angles == "paper003" else 2 * trend.clamp(0, 1) - 1)
         return torch.stack(columns, dim=-1).to(self.omega)
 
     def forward(self, times: Tensor, known: Tensor) -> Tensor:
         """f(T)·ω (n, pairs). An unknown time gets the head's bias alone."""
-        features = periodic = self.features(times)
+        features = periodic = self.tap(self.features(times))
         for layer in self.siren:
             periodic = torch.sin(SIREN_OMEGA_0 * layer(periodic))
         hidden = torch.cat([periodic, self.relu(features)], dim=-1) * known[:, None]

@@ -30,7 +30,8 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
         super().__init__(config)
         self.encoding = TimeEncoding(config) if config.mode in EMBEDDING_MODES else None
         self.source_table = nn.Embedding(config.num_sources, config.encoding_dim) if config.num_sources else None
-        slots = (0, 1, 3)[(self.encoding is not None) + (self.source_table is not None)]
+        self.product = "no_product" not in config.ablations
+        slots = (0, 1, 2 + self.product)[(self.encoding is not None) + (self.source_table is not None)]
         self.projection = Dense(slots * config.encoding_dim, config.embedding_size, bound=0.0) if slots else None
         self.angles: SirenAngles | FixedAngles | None = None
         if config.mode in LEARNED_ROTATION_MODES:
@@ -79,7 +80,9 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
             source = self.source_table(events // len(times))
             time = None if time is None else nn.functional.embedding(events % len(times), time)
         # embedding() rather than indexing: its gradient is summed in a fixed order, so runs repeat exactly.
-        return nn.functional.embedding(index, self.projection(triplet(time, source)) * self.config.embedding_scale)
+        return nn.functional.embedding(
+            index, self.projection(triplet(time, source, self.product)) * self.config.embedding_scale
+        )
 
     def readings(self) -> dict[str, float]:
         """λ and the gate's share of oscillators, where the mode has them."""

@@ -23,6 +23,13 @@ def reduce_phase(phase: Tensor, like: Tensor) -> Tensor:
     return torch.remainder(phase, 2 * math.pi).to(like.dtype).to(like.device)
 
 
+def cycle_features(times: Tensor, cycles_seconds: list[float]) -> list[Tensor]:
+    """cos(2πT/τ) and sin(2πT/τ) for each period τ, float64. The integer remainder keeps them exact in any year."""
+    periods_us = [round(seconds * SECOND_US) for seconds in cycles_seconds]
+    phases = [to_float64(times % period_us) * (2 * math.pi / period_us) for period_us in periods_us]
+    return [wave for phase in phases for wave in (phase.cos(), phase.sin())]
+
+
 def check_timestamps(timestamps: object, name: str = "timestamps") -> None:
     if not isinstance(timestamps, Tensor) or timestamps.dtype != torch.int64:
         found = timestamps.dtype if isinstance(timestamps, Tensor) else type(timestamps).__name__

@@ -12,6 +12,7 @@ LEARNED_ROTATION_MODES = ("rotation", "both")
 ROTATION_MODES = ("fixed_rotation", *LEARNED_ROTATION_MODES)
 MODES = ("ordinal", "embedding", *ROTATION_MODES)
 ENCODINGS = ("fitted", "paper000", "paper002")
+ABLATIONS = ("naive_normalisation", "no_detach", "no_spectral_norm", "no_product")
 ANGLES = ("fitted", "paper003")
 
 
@@ -27,8 +28,11 @@ class TimeConfig(PreTrainedConfig):
         origin_us: The first training time, in microseconds since 1970.
         range_us: The microseconds from the first training time to the last.
         cycles_seconds: The periods of the true cycles, which keep turning outside the training range.
+        found_cycles_seconds: Those of them that the period search found in the training data, strongest first.
+        drift_turns: How often the fastest drift oscillator turns in the training range.
         encoding: The form of the time embedding.
         encoding_dim: The width of the time embedding and of a source embedding.
+        ablations: Parts of the papers' design to leave out, from `ABLATIONS`.
     """
 
     has_no_defaults_at_init: ClassVar[bool] = True
@@ -38,8 +42,11 @@ class TimeConfig(PreTrainedConfig):
     origin_us: int = 0
     range_us: int = 1
     cycles_seconds: list[float] = field(default_factory=list)
+    found_cycles_seconds: list[float] = field(default_factory=list)
+    drift_turns: float = 40.0
     encoding: str = "fitted"
     encoding_dim: int = 64
+    ablations: list[str] = field(default_factory=list)
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.format_version > FORMAT_VERSION:
@@ -48,6 +55,8 @@ class TimeConfig(PreTrainedConfig):
                 f"{FORMAT_VERSION}. Upgrade hf_timestamp."
             )
         require_choice("encoding", self.encoding, self.encodings)
+        for ablation in self.ablations:
+            require_choice("An ablation", ablation, ABLATIONS)
         if self.range_us <= 0:
             raise ValueError(f"range_us is {self.range_us}; the time range must end after it starts.")
         if self.encoding_dim % 4 or self.encoding_dim < 2 * len(self.cycles_seconds) + 4:

@@ -12,7 +12,7 @@ from .layers import Dense, KeepsFloat32, SpectralDense
 
 PAPER_BANDS = ((-20.0, -10.0), (-10.0, 0.0), (0.0, 6.0), (6.0, 12.0))  # log of radians per second
 PAPER_EPSILON = 1e-8
-SLOWEST, FASTEST = 2.0, 1 / 40  # the periods of the drift oscillators, as multiples of the training range
+SLOWEST_DRIFT_TURNS = 0.5
 
 
 class FittedBank(nn.Module):
@@ -36,7 +36,8 @@ class FittedBank(nn.Module):
         config, pairs = self.config, self.config.encoding_dim // 2
         drifts = pairs - len(config.cycles_seconds)
         periods = [seconds * SECOND_US for seconds in config.cycles_seconds]
-        periods += [config.range_us * SLOWEST * (FASTEST / SLOWEST) ** (i / (drifts - 1)) for i in range(drifts)]
+        ratio = config.drift_turns / SLOWEST_DRIFT_TURNS
+        periods += [config.range_us / SLOWEST_DRIFT_TURNS / ratio ** (i / (drifts - 1)) for i in range(drifts)]
         init.copy_(self.period_us, torch.tensor([max(round(period), 1) for period in periods]).repeat_interleave(2))
         init.zeros_(self.log_frequency)
         init.copy_(self.phase, torch.tensor([0.0, math.pi / 2]).repeat(pairs))
@@ -49,12 +50,12 @@ class FittedBank(nn.Module):
         start = 2 * math.pi * SECOND_US / to_float64(self.period_us)
         return start * torch.exp(to_float64(self.log_frequency) / (1 + start * self.config.range_us / SECOND_US / 4))
 
-    def forward(self, times: Tensor) -> Tensor:
-        half = self.config.range_us // 2
-        centred = times[..., None] - (self.config.origin_us + half)
+    def forward(self, times: Tensor, drift_times: Tensor) -> Tensor:
+        first, range_us = self.config.origin_us, self.config.range_us
         is_cycle = torch.arange(len(self.phase), device=times.device) < 2 * len(self.config.cycles_seconds)
-        centred = torch.where(is_cycle, centred, centred.clamp(-half, self.config.range_us - half))
-        return torch.sin(reduce_phase(to_float64(centred) / SECOND_US * self.frequencies(), self.phase) + self.phase)
+        held = drift_times.clamp(first, first + range_us)
+        centred = torch.where(is_cycle, times[..., None], held[..., None]) - (first + range_us // 2)
+        return oscillate(self, to_float64(centred) / SECOND_US)
 
 
 class PaperBank(nn.Module):
@@ -80,17 +81,30 @@ class PaperBank(nn.Module):
         """exp(f)·α in radians per second, float64 (d,)."""
         return torch.exp(to_float64(self.log_frequency)) * to_float64(self.frequency_scale)
 
-    def forward(self, times: Tensor) -> Tensor:
+    def forward(self, times: Tensor, drift_times: Tensor) -> Tensor:
         if self.config.encoding == "paper002":
             seconds = to_float64(times) / SECOND_US
         else:
             seconds = normalise(times, self.config) * (self.config.range_us / SECOND_US)
-        return torch.sin(reduce_phase(seconds[..., None] * self.frequencies(), self.phase) + self.phase)
+        return oscillate(self, seconds[..., None])
+
+
+def oscillate(bank: FittedBank | PaperBank, seconds: Tensor) -> Tensor:
+    """sin(τ·ω + φ) (..., d), from float64 seconds."""
+    if "naive_normalisation" in bank.config.ablations:
+        seconds = seconds * (SECOND_US / bank.config.range_us)
+    return torch.sin(reduce_phase(seconds * bank.frequencies(), bank.phase) + bank.phase)
 
 
 def normalise(times: Tensor, config: TimeConfig) -> Tensor:
     """τ_norm = (τ − τ_min) / (Δτ + ε), float64."""
     return to_float64(times - config.origin_us) / (config.range_us + PAPER_EPSILON * SECOND_US)
+
+
+def spread_times(config: TimeConfig, count: int) -> Tensor:
+    """Times that cover the training range evenly. Golden-ratio steps fall in step with no cycle."""
+    fractions = torch.arange(count, dtype=torch.float64) * (5**0.5 - 1) / 2 % 1
+    return config.origin_us + (fractions * config.range_us).long()
 
 
 class TimeEncoding(KeepsFloat32):
@@ -107,7 +121,7 @@ class TimeEncoding(KeepsFloat32):
         self.trend_norm = nn.LayerNorm(dim)
         self.bank = FittedBank(config) if fitted else PaperBank(config)
         self.periodic_norm = nn.LayerNorm(dim)
-        self.gate_in = SpectralDense(2 * dim, 4 * dim)
+        self.gate_in = (Dense if "no_spectral_norm" in config.ablations else SpectralDense)(2 * dim, 4 * dim)
         self.gate_out = Dense(4 * dim, 2)
 
     def trend(self, times: Tensor, dropout: bool) -> Tensor:
@@ -119,25 +133,26 @@ class TimeEncoding(KeepsFloat32):
         hidden = nn.functional.dropout(hidden, self.trend_dropout, dropout)
         return 0.1 * self.trend_norm(self.trend_out(nn.functional.gelu(hidden)))
 
-    def periodic(self, times: Tensor) -> Tensor:
+    def periodic(self, times: Tensor, drift_times: Tensor | None = None) -> Tensor:
         """v = LayerNorm(sin(τ·ω + φ))."""
-        return self.periodic_norm(self.bank(times))
+        return self.periodic_norm(self.bank(times, times if drift_times is None else drift_times))
 
     def gate(self, trend: Tensor, periodic: Tensor) -> Tensor:
         """g = softmax(W_g²·GELU(W_g¹·stop_grad([u; v]))) (..., 2), with W_g¹ spectrally normalised."""
-        both = torch.cat([trend, periodic], dim=-1).detach()
+        both = torch.cat([trend, periodic], dim=-1)
+        both = both if "no_detach" in self.config.ablations else both.detach()
         return self.gate_out(nn.functional.gelu(self.gate_in(both))).softmax(-1)
 
-    def forward(self, times: Tensor) -> Tensor:
+    def forward(self, times: Tensor, drift_times: Tensor | None = None) -> Tensor:
+        """`drift_times` sets another clock for the trend and the drift; true cycles always follow `times`."""
+        drift_times = times if drift_times is None else drift_times
         with torch.autocast(times.device.type, enabled=False):
-            trend, periodic = self.trend(times, self.training), self.periodic(times)
+            trend, periodic = self.trend(drift_times, self.training), self.periodic(times, drift_times)
             gate = self.gate(trend, periodic)
             return gate[..., :1] * trend + gate[..., 1:] * periodic
 
     @torch.no_grad()
     def periodic_share(self) -> float:
         """The gate's balance: the mean of g₁ over the training range. 1 is all oscillators, 0 is all trend."""
-        # Golden-ratio steps fall in step with no cycle.
-        fractions = torch.arange(256, dtype=torch.float64) * (5**0.5 - 1) / 2 % 1
-        times = (self.config.origin_us + (fractions * self.config.range_us).long()).to(self.trend_norm.weight.device)
+        times = spread_times(self.config, 256).to(self.trend_norm.weight.device)
         return self.gate(self.trend(times, dropout=False), self.periodic(times))[:, 1].mean().item()

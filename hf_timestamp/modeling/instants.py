@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from .clock import DAY_US, SECOND_US, UNKNOWN_TIME
+from .clock import CYCLE_SECONDS, DAY_US, SECOND_US, UNKNOWN_TIME
 from .spellings import Fields
 
 INVALID = UNKNOWN_TIME + 1
@@ -16,6 +16,15 @@ UNIT_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 def format_time(time_us: int) -> str:
     """ISO 8601 in UTC, as short as it can be without loss."""
     return str(np.datetime_as_string(np.datetime64(int(time_us), "us"), unit="auto")).replace("T", " ")
+
+
+def format_period(seconds: float) -> str:
+    """A length of time in the largest unit that it fills, such as "11.02 days"."""
+    units = {name: CYCLE_SECONDS[name] for name in ("year", "day", "hour", "minute", "second")}
+    units |= {"millisecond": 1e-3, "microsecond": 1e-6}
+    name = next((name for name, size in units.items() if seconds >= 0.9995 * size), "microsecond")
+    amount = f"{seconds / units[name]:.4g}"
+    return f"{amount} {name}{'s' * (amount != '1')}"
 
 
 def in_range(times: np.ndarray) -> np.ndarray:

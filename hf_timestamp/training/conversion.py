@@ -11,11 +11,26 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from ..data.store import corpus_times
 from ..modeling import TimestampConfig, TimestampForCausalLM, TimestampProcessor
-from ..modeling.configuration_timestamp import MODES, ROTATION_MODES, require_choice
+from ..modeling.configuration_timestamp import (
+    EMBEDDING_MODES,
+    LEARNED_ROTATION_MODES,
+    MODES,
+    ROTATION_MODES,
+    require_choice,
+)
 from ..modeling.modeling_timestamp import find_decoder
 from ..modeling.rotary import probe_rope
 from ..modeling.times import parse_times
-from .fitting import calendar_cycles, check_sources, fit_range, fit_sources, parse_cycles
+from .fitting import (
+    calendar_cycles,
+    check_sources,
+    fit_range,
+    fit_sources,
+    merge_cycles,
+    parse_cycles,
+    search_cycles,
+    wording_signals,
+)
 from .selfcheck import Probe
 
 logger = logging.getLogger(__name__)
@@ -62,8 +77,8 @@ def add_timestamps(
         time_range: The first and last time, in place of the corpus's.
         sources: The source names, in place of the corpus's.
         min_source_count: A source with fewer events in the corpus shares the "unknown" entry.
-        cycles: Periods as names ("hour", "day", "week", "year"), seconds or timedeltas. By default day, week and year,
-            as far as the corpus can resolve them.
+        cycles: Periods as names ("hour", "day", "week", "year"), seconds or timedeltas. By default, those that a
+            search finds in the corpus's wording, and day, week and year as far as the corpus can resolve them.
         encoding: "fitted", or the papers' own forms, "paper000" and "paper002".
         angles: "fitted", or "paper003".
         dtype: The backbone's. The time channel is always float32.
@@ -108,9 +123,14 @@ def add_timestamps(
     tokenizer = AutoTokenizer.from_pretrained(
         name_or_path, padding_side="left", clean_up_tokenization_spaces=False, **hub
     )
+    processor = TimestampProcessor(tokenizer, sources, config.uses_time, chat_template=tokenizer.chat_template)
+    embeds = mode in EMBEDDING_MODES and encoding == "fitted"
+    if corpus is not None and cycles is None and (embeds or (mode in LEARNED_ROTATION_MODES and angles == "fitted")):
+        found = search_cycles(*wording_signals(corpus, processor), encoding_dim - 4 * len(config.cycles_seconds))
+        config.found_cycles_seconds, config.cycles_seconds = merge_cycles(found, config.cycles_seconds, range_us)
     backbone = AutoModelForCausalLM.from_pretrained(name_or_path, dtype=dtype, **load_kwargs)
-    model, can_pack = wrap(backbone, config)
-    return model, TimestampProcessor(tokenizer, sources, config.uses_time, can_pack, tokenizer.chat_template)
+    model, processor.can_pack = wrap(backbone, config)
+    return model, processor
 
 
 def wrap(backbone: Any, config: TimestampConfig) -> tuple[TimestampForCausalLM, bool]:

@@ -1,5 +1,6 @@
 """What a model takes from its training corpus: the range, the cycles and the list of sources."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +8,18 @@ from typing import Any
 import datasets
 import numpy as np
 
-from ..data.store import corpus_labels
+from ..data.store import corpus_labels, corpus_times, windows
+from ..modeling import TimestampProcessor
 from ..modeling.clock import CYCLE_SECONDS, SECOND_US, UNKNOWN_TIME
-from ..modeling.instants import format_time
+from ..modeling.instants import format_period, format_time
+from .periods import find_periods
+
+logger = logging.getLogger(__name__)
 
 MAX_SOURCES = 1_000_000
 DEFAULT_CYCLES = ("day", "week", "year")
+MAX_FOUND_CYCLES = 8
+SEARCH_EVENTS, SEARCH_CHARACTERS, SEARCH_CHANNELS = 30_000, 1000, 64
 
 
 def fit_range(times: np.ndarray) -> tuple[int, int]:
@@ -40,6 +47,43 @@ def calendar_cycles(range_us: int, times: np.ndarray | None = None) -> list[floa
     known = known[known != UNKNOWN_TIME]
     # Phases within about an hour a day of each other count as one, which allows for daylight saving time.
     return [s for s in cycles if abs(np.exp(2j * math.pi * (known / SECOND_US % s) / s).mean()) < 0.98]
+
+
+def search_cycles(times: np.ndarray, signals: np.ndarray, encoding_dim: int) -> list[float]:
+    """Runs the period search, with room left in the bank for drift, and says what it found."""
+    found = find_periods(times, signals, limit=min(encoding_dim // 4, MAX_FOUND_CYCLES))
+    logger.info(f"Period search: {', '.join(map(format_period, found)) or 'no cycle found'}.")
+    return found
+
+
+def wording_signals(corpus: datasets.Dataset, processor: TimestampProcessor) -> tuple[np.ndarray, np.ndarray]:
+    """The times of a sample of events (n,), and which tokens each uses, hashed into a few channels (n, channels)."""
+    rng = np.random.default_rng(0)
+    rows = np.sort(rng.choice(len(corpus), min(len(corpus), SEARCH_EVENTS), replace=False))
+    texts, start = [], 0
+    for window in windows(corpus):
+        inside = rows[(rows >= start) & (rows < start + len(window))] - start
+        for batch in window.select_columns("text").select(inside).iter(1000):
+            texts += [(text or "")[:SEARCH_CHARACTERS] for text in batch["text"]]
+        start += len(window)
+    tokens = [np.unique(ids).astype(np.int64) for ids in processor.tokenize(texts)]
+    event, token = np.repeat(np.arange(len(rows)), [len(ids) for ids in tokens]), np.concatenate(tokens)
+    size = len(processor.tokenizer)
+    channel, sign = rng.integers(SEARCH_CHANNELS, size=size), rng.choice([-1.0, 1.0], size)
+    signals = np.bincount(event * SEARCH_CHANNELS + channel[token], sign[token], len(rows) * SEARCH_CHANNELS)
+    lengths = np.maximum(np.bincount(event, minlength=len(rows)), 1)
+    return corpus_times(corpus)[rows], signals.reshape(len(rows), -1) / np.sqrt(lengths)[:, None]
+
+
+def merge_cycles(found: list[float], calendar: list[float], range_us: int) -> tuple[list[float], list[float]]:
+    """The found cycles, made exact where they are the calendar's; and those followed by the calendar's others."""
+
+    def snapped(period: float) -> float:
+        same = (s for s in calendar if abs(1 / period - 1 / s) * range_us / SECOND_US < 0.2)  # turns in the range
+        return next(same, period)
+
+    found = list(map(snapped, found))
+    return found, list(dict.fromkeys(found + calendar))
 
 
 def parse_cycles(cycles: Sequence[Any]) -> list[float]:

@@ -1,0 +1,45 @@
+"""Reproduces the figures in docs/periods.md.
+
+forecast      every forecasting table
+trust         one trust run; the last line is JSON with its `accuracy`
+trust-tables  every trust table
+text          the cycle planted in a corpus's wording
+"""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+from hf_timestamp.training.experiment_forecast import forecast_tables
+from hf_timestamp.training.experiment_text import text_tables
+from hf_timestamp.training.experiment_trust import ARMS, trust_run, trust_tables
+from hf_timestamp.training.jobs import Runner
+
+TABLES = {"forecast": forecast_tables, "trust-tables": trust_tables, "text": text_tables}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    experiments = parser.add_subparsers(dest="experiment", required=True)
+    trust = experiments.add_parser("trust")
+    trust.add_argument("--sources", type=int, default=3)
+    trust.add_argument("--period-days", type=float, default=500.0, help="goes to the data generator only")
+    trust.add_argument("--seed", type=int, default=0)
+    trust.add_argument("--arm", choices=ARMS, default="default")
+    for name in TABLES:
+        tables = experiments.add_parser(name)
+        tables.add_argument("--runs", type=Path, default=Path("runs"), help="where finished runs are kept")
+        tables.add_argument("--workers", type=int, default=os.cpu_count())
+    options = parser.parse_args()
+    if options.experiment in TABLES:
+        print(TABLES[options.experiment](Runner(options.runs, options.workers)))
+        return
+    try:
+        print(json.dumps(trust_run(options.sources, options.period_days, options.seed, **ARMS[options.arm])))
+    except ValueError as error:
+        parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()
