@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from .analysis.spectrum import inspect_model as inspect_model
     from .data.collator import TimestampCollator as TimestampCollator
     from .data.corpus import load_corpus as load_corpus
     from .data.splits import split_corpus as split_corpus
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `hf-timestamp --help` does not wait for torch.
 _MODULES = {
+    "inspect_model": "analysis.spectrum",
     "TimestampCollator": "data.collator",
     "load_corpus": "data.corpus",
     "split_corpus": "data.splits",

@@ -71,8 +71,9 @@ def test_a_newer_format_is_refused(convert, tmp_path):
 
 def test_a_checkpoint_holds_the_modeling_files_themselves(convert, tmp_path):
     save(*convert(), tmp_path)
-    shipped = {path.name: path.read_bytes() for path in MODELING.glob("*.py") if path.name != "__init__.py"}
-    assert {path.name: path.read_bytes() for path in tmp_path.glob("*.py")} == shipped
+    shipped = {path.name: path.read_bytes() for path in MODELING.glob("*.py")}
+    saved = {path.name: path.read_bytes() for path in tmp_path.glob("*.py")}
+    assert saved.items() <= shipped.items() and "encoding.py" in saved
 
 
 def test_imports_point_one_way():

@@ -41,11 +41,20 @@ def test_sources_matter_in_every_mode(convert, mode):
     assert torch.equal(unseen, missing)
 
 
+def test_time_also_enters_before_the_output_head(convert):
+    model, processor = convert("embedding")
+    projection = model.time_channel.projection
+    projection.weight.data[:32] = projection.bias.data[:32] = 0  # nothing is added to the input
+    change = logits(model, processor, "2003") - logits(model, processor, "2017")
+    assert change.abs().max() > 1e-2
+    close(change, change[:, :1].expand_as(change))
+
+
 def test_the_shift_holds_the_product_of_time_and_source(convert):
     model, processor = convert("embedding")
     inputs, channel = processor(**ROWS, return_tensors="pt"), model.time_channel
     time, source = channel.encoding(inputs["timestamps"][0, -1:]), channel.source_table(inputs["source_ids"][0, -1:])
-    shift = channel.projection(torch.cat([time, source, time * source], -1)) * model.config.embedding_scale
+    shift = channel.projection(torch.cat([time, source, time * source], -1))[:, :32] * model.config.embedding_scale
     embedded = model(**inputs, output_hidden_states=True).hidden_states[0][0, -1:]
     close(embedded, model.get_input_embeddings()(inputs["input_ids"][0, -1:]) + shift, 1e-6)
 

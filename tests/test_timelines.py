@@ -92,6 +92,17 @@ def test_tokens_are_cached_for_each_tokenizer(processor, monkeypatch):
     assert TimelineDataset(load_corpus(posts(50)), processor, 64).tokens.cache_files == first
 
 
+def test_reading_a_large_corpus_in_windows_changes_nothing(processor, monkeypatch):
+    def prepared(corpus):
+        contexts = TimelineDataset(split_corpus(corpus)["train"], processor, 32)
+        return [{name: values.tolist() for name, values in example.items()} for example in contexts]
+
+    corpus = load_corpus(posts(), source="author")
+    expected = prepared(corpus)
+    monkeypatch.setattr("hf_timestamp.data.store.WINDOW_ROWS", 50)
+    assert prepared(corpus) == expected
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_splits_keep_equal_times_together_and_the_future_last(seed):
     rng = np.random.default_rng(seed)

@@ -49,7 +49,13 @@ def _run(parser: argparse.ArgumentParser, model: str | None = None, output_dir: 
     group = parser.add_argument_group("time channel")
     modes = ["ordinal", "embedding", "fixed_rotation", "rotation", "both"]
     _add(group, "mode", "where time enters (default: embedding)", choices=modes)
-    _add(group, "cycles", "periods, as names (hour, day, week, year) or seconds", nargs="*", metavar="PERIOD")
+    _add(
+        group,
+        "cycles",
+        "names (hour, day, year) or seconds (default: search for them)",
+        nargs="*",
+        metavar="PERIOD",
+    )
     _add(group, "time-encoding", "the embedding's form (default: fitted)", choices=["fitted", "paper000", "paper002"])
     _add(group, "angles", "the angles' form (default: fitted)", choices=["fitted", "paper003"])
     _add(group, "min-source-count", 'rarer sources share the "unknown" entry (default: 3)', type=int, metavar="N")
@@ -108,4 +114,9 @@ def build_parser() -> argparse.ArgumentParser:
     _add(generate, "temperature", "0 takes the likeliest token (default: 0.7)", type=float, default=0.7)
     _add(generate, "num-beams", "(default: 1)", type=int, default=1, metavar="N")
     _add(generate, "seed", "(default: 0)", type=int, default=0, metavar="N")
+
+    inspect = command("inspect", "show the periods that a model uses, its gate, lambda and its added parameters")
+    checkpoint(inspect)
+    _add(inspect, "plot", "write the plots to this .png, .svg or .pdf file", metavar="FILE")
+    _add(inspect, "json", "print JSON, with every period, in place of the tables", action="store_true")
     return parser

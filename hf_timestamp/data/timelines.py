@@ -32,7 +32,9 @@ def tokenize_corpus(corpus: datasets.Dataset, processor: TimestampProcessor) -> 
     size = max(TOKENIZE_BATCH_BYTES * corpus.data.num_rows // (corpus.data.nbytes + 1), 8)
     settings = {"batched": True, "batch_size": size, "remove_columns": "text", "desc": "Tokenising"}
     parts = [
-        window.select_columns("text").with_format("arrow").map(tokenize, new_fingerprint=f"{key}{number}", **settings)
+        window.select_columns("text")
+        .with_format("arrow")
+        .map(tokenize, new_fingerprint=f"{key}-{number}-{len(window)}", **settings)
         for number, window in enumerate(windows(corpus))
     ]
     return datasets.concatenate_datasets(parts)

@@ -20,7 +20,7 @@ class TimestampPreTrainedModel(PreTrainedModel):
 
 
 class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
-    """Times and sources in; a shift of the token embeddings and offsets of the RoPE angles out.
+    """Times and sources in; shifts of the first and last hidden states, and offsets of the RoPE angles out.
 
     It is a `PreTrainedModel` so that its own initialiser, not the backbone's, sets its starting values. It builds only
     the parts that the mode uses, since DDP refuses unused parameters.
@@ -32,7 +32,8 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
         self.source_table = nn.Embedding(config.num_sources, config.encoding_dim) if config.num_sources else None
         self.product = "no_product" not in config.ablations
         slots = (0, 1, 2 + self.product)[(self.encoding is not None) + (self.source_table is not None)]
-        self.projection = Dense(slots * config.encoding_dim, config.embedding_size, bound=0.0) if slots else None
+        width = config.embedding_size + config.output_size
+        self.projection = Dense(slots * config.encoding_dim, width, bound=0.0) if slots else None
         self.angles: SirenAngles | FixedAngles | None = None
         if config.mode in LEARNED_ROTATION_MODES:
             self.angles = SirenAngles(config)
@@ -55,7 +56,8 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
             thetas: The backbone's frequencies, for each kind of layer.
 
         Returns:
-            The shift (batch, length, embedding size), and Θ − p·θ (batch, length, pairs) for each of `thetas`.
+            The two shifts side by side (batch, length, embedding size + output size), and Θ − p·θ
+            (batch, length, pairs) for each of `thetas`.
         """
         times, time_index = distinct(timestamps)
         known = times != UNKNOWN_TIME
@@ -79,10 +81,11 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
             events, index = distinct(source_ids * len(times) + index)
             source = self.source_table(events // len(times))
             time = None if time is None else nn.functional.embedding(events % len(times), time)
+        shifts = self.projection(triplet(time, source, self.product))
+        before, after = shifts.split([self.config.embedding_size, self.config.output_size], dim=-1)
+        shifts = torch.cat([before * self.config.embedding_scale, after * self.config.output_scale], dim=-1)
         # embedding() rather than indexing: its gradient is summed in a fixed order, so runs repeat exactly.
-        return nn.functional.embedding(
-            index, self.projection(triplet(time, source, self.product)) * self.config.embedding_scale
-        )
+        return nn.functional.embedding(index, shifts)
 
     def readings(self) -> dict[str, float]:
         """λ and the gate's share of oscillators, where the mode has them."""

@@ -77,7 +77,9 @@ class TimestampConfig(TimeConfig):
         angles: The form of the learned angles.
         num_sources: The rows of the source table, the "unknown" row included; 0 for a model without sources.
         embedding_size: The width of the backbone's token embeddings.
-        embedding_scale: Their root mean square, so that one learning rate suits every backbone.
+        output_size: The width of its last hidden states; 0 if they cannot be reached.
+        embedding_scale, output_scale: The units of the shifts added there, so that one learning rate suits every
+            backbone.
         rope_pairs: The number of angles that the backbone's RoPE turns; 0 if it has none.
         rope_layout: How its RoPE lays those angles out.
     """
@@ -93,6 +95,8 @@ class TimestampConfig(TimeConfig):
     num_sources: int = 0
     embedding_size: int = 0
     embedding_scale: float = 1.0
+    output_size: int = 0
+    output_scale: float = 1.0
     rope_pairs: int = 0
     rope_layout: str | None = None
 

@@ -152,7 +152,10 @@ class TimeEncoding(KeepsFloat32):
             return gate[..., :1] * trend + gate[..., 1:] * periodic
 
     @torch.no_grad()
+    def periodic_weights(self, times: Tensor) -> Tensor:
+        """g₁ at each time (n,): 1 is all oscillators, 0 is all trend."""
+        return self.gate(self.trend(times, dropout=False), self.periodic(times))[:, 1]
+
     def periodic_share(self) -> float:
-        """The gate's balance: the mean of g₁ over the training range. 1 is all oscillators, 0 is all trend."""
-        times = spread_times(self.config, 256).to(self.trend_norm.weight.device)
-        return self.gate(self.trend(times, dropout=False), self.periodic(times))[:, 1].mean().item()
+        """The gate's balance: the mean of g₁ over the training range."""
+        return self.periodic_weights(spread_times(self.config, 256).to(self.trend_norm.weight.device)).mean().item()

@@ -10,6 +10,9 @@ from .clock import UNKNOWN_TIME, check_timestamps
 from .rotary import KEYWORD, layer_types, own_rope, turn
 from .sources import UNKNOWN_SOURCE
 
+# The shift of the last hidden states travels to the decoder's forward hook under this keyword.
+OUTPUT_KEYWORD = "time_output_shift"
+
 
 def require_timestamps(timestamps: Tensor | None) -> Tensor:
     if timestamps is None:
@@ -70,7 +73,11 @@ def inject(decoder: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     kinds = layer_types(decoder) if channel.angles is not None else []
     ropes = [own_rope(decoder, kind, positions) for kind in kinds]
     shift, offsets = channel(timestamps.to(device), source_ids.to(device), positions, starts, [t for _, t in ropes])
-    inputs["inputs_embeds"] = embeds if shift is None else (embeds + shift.to(device)).to(embeds.dtype)
+    if shift is not None:
+        embeds = (embeds + shift[..., : config.embedding_size].to(device)).to(embeds.dtype)
+        if config.output_size:
+            inputs[OUTPUT_KEYWORD] = shift[..., config.embedding_size :]
+    inputs["inputs_embeds"] = embeds
     if kinds:
         inputs[KEYWORD] = {
             kind: turn(rope, offset, config.rope_layout)
@@ -86,3 +93,14 @@ def inject_before_decoder(decoder: nn.Module, args: tuple, kwargs: dict[str, Any
         return None  # the wrapper has done it
     named = dict(zip(inspect.signature(decoder.forward).parameters, args, strict=False))
     return (), inject(decoder, named | kwargs)
+
+
+def shift_after_decoder(decoder: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
+    """The decoder's forward hook. From here a time moves the logits directly, which is learned in far fewer steps."""
+    if OUTPUT_KEYWORD not in kwargs:
+        raise ValueError(f"No `timestamps` reached this {type(decoder).__name__}, so time would have no effect.")
+    hidden = (output[0] + kwargs[OUTPUT_KEYWORD].to(output[0].device)).to(output[0].dtype)
+    if isinstance(output, tuple):
+        return (hidden, *output[1:])
+    output["last_hidden_state"] = hidden
+    return output

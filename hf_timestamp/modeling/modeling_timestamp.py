@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, GenerationMixin
 
 from .channel import TimeChannel, TimestampPreTrainedModel
 from .configuration_timestamp import LEARNED_ROTATION_MODES, ROTATION_MODES, TimestampConfig
-from .injection import cached_length, inject, inject_before_decoder, require_timestamps
+from .injection import cached_length, inject, inject_before_decoder, require_timestamps, shift_after_decoder
 from .rotary import hook_layers
 
 
@@ -42,6 +42,8 @@ class TimestampForCausalLM(TimestampPreTrainedModel, GenerationMixin):
         decoder = self.base_model
         decoder.time_channel = TimeChannel(config)
         decoder.register_forward_pre_hook(inject_before_decoder, with_kwargs=True)
+        if config.output_size and decoder.time_channel.projection is not None:
+            decoder.register_forward_hook(shift_after_decoder, with_kwargs=True)
         if config.mode in ROTATION_MODES:
             hook_layers(decoder)
         self.post_init()

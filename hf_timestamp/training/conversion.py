@@ -31,9 +31,12 @@ from .fitting import (
     search_cycles,
     wording_signals,
 )
+from .measuring import measure_input, measure_output
 from .selfcheck import Probe
 
 logger = logging.getLogger(__name__)
+
+FOUND_CYCLE_GAIN = 8.0
 
 
 def is_converted(name_or_path: str | os.PathLike, **hub_kwargs: Any) -> bool:
@@ -139,7 +142,8 @@ def wrap(backbone: Any, config: TimestampConfig) -> tuple[TimestampForCausalLM, 
     config._attn_implementation = backbone.config._attn_implementation
     config.text_config, config.dtype = backbone.config, backbone.dtype
     config.text_config.name_or_path = ""  # it would put a local path into every checkpoint
-    config.embedding_size, config.embedding_scale = probe.embedding_size, probe.embedding_scale
+    config.embedding_size, config.embedding_scale = measure_input(backbone, config.encoding_dim)
+    config.output_size, config.output_scale = measure_output(backbone, config.encoding_dim)
     config.rope_pairs, config.rope_layout = probe_rope(find_decoder(backbone))
     if config.mode in ROTATION_MODES and not config.rope_pairs:
         raise ValueError(
@@ -147,5 +151,8 @@ def wrap(backbone: Any, config: TimestampConfig) -> tuple[TimestampForCausalLM, 
             'turned. Use mode="embedding".'
         )
     model = TimestampForCausalLM(config, backbone).eval()
+    if (encoding := model.time_channel.encoding) is not None:
+        # A cycle that the search found is known to matter, so it starts louder than the oscillators that only might.
+        encoding.periodic_norm.weight.data[: 2 * len(config.found_cycles_seconds)] = FOUND_CYCLE_GAIN
     model.time_channel.to(backbone.get_input_embeddings().weight.device)
     return model, probe.check(model)

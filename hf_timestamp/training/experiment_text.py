@@ -68,4 +68,5 @@ def text_tables(runner: Runner) -> str:
     )
     losses = results.melt("arm", ["true dates", "shuffled dates"], "dates", "loss")
     found = results[results.arm == "default"][["found_days", "found_with_shuffled_dates"]].to_string()
-    return f"Loss of the planted word in the future split\n\n{spread_table(losses, 'arm', 'dates', 'loss', '.3f')}\n\n{found}"
+    table = spread_table(losses, "arm", "dates", "loss", ".3f")
+    return f"Loss of the planted word in the future split\n\n{table}\n\n{found}"

@@ -12,6 +12,7 @@ from ..modeling.clock import SECOND_US, UNKNOWN_TIME
 
 MIN_TURNS, MAX_TURNS = 2.0, 2**16
 FEW_TURNS = 8
+WALK_SLOPE, WANDER_SLOPE = 2, 4  # the power of a random walk falls as 1/f², and that of its integral as 1/f⁴
 MIN_TIMES = 24
 OVERSAMPLING = 4
 FALSE_ALARMS = 1e-3  # the chance that noise alone gives a cycle
@@ -59,14 +60,13 @@ def _neighbours(turns: float, top: float) -> np.ndarray:
     return near[(near >= max(turns / 2, MIN_TURNS)) & (near <= top)]
 
 
-def _stands_out(turns: float, power: float, near: np.ndarray, spectrum: np.ndarray) -> bool:
+def _stands_out(turns: float, power: float, near: np.ndarray, spectrum: np.ndarray, slope: int) -> bool:
     """An F-test of a peak against the `spectrum` of its own neighbours, since drift makes slow frequencies strong."""
     if len(near) < 6:
         return False
-    # A random walk's power falls as 1/f², and a smooth wander's as 1/f⁴, which over a few turns can look like a cycle.
-    # Faster neighbours are raised by that much before they are compared.
+    # If drift's power falls as 1/f^slope, faster neighbours must be raised by that much before they are compared.
     levels = (np.abs(spectrum) ** 2).sum(axis=1) + 1e-30
-    raised = levels * np.maximum(near / turns, 1) ** (4 if turns < FEW_TURNS else 2)
+    raised = levels * np.maximum(near / turns, 1) ** slope
     # Channels that move together count as fewer (Satterthwaite), and a median is worth half as many neighbours.
     unit = spectrum / np.sqrt(levels[:, None])
     channels = len(near) ** 2 / max((np.abs(unit @ unit.conj().T) ** 2).sum(), len(near))
@@ -110,14 +110,18 @@ def _strongest(x: np.ndarray, residual: np.ndarray, top: float, found: list[floa
     passed = []
     for peak in peaks:
         turns, rest = peak / OVERSAMPLING, spectrum
-        near = _neighbours(turns, top)
+        near, slope = _neighbours(turns, top), WALK_SLOPE
         if turns < FEW_TURNS and power[peak] > 10 * np.median(power):
             # With so few neighbours, its own skirts and harmonics would hide it, so they are measured without it.
             multiples = np.arange(1, int(3 * FEW_TURNS / turns) + 1)
             family = _refine(x, residual, found, turns, multiples.tolist()) * multiples
             rest = _spectrum(x, _without(_basis(x, [*found, *family]), residual), 4 * FEW_TURNS)
             near = near[np.abs(near[:, None] - family).min(axis=1) > 0.4]
-        if _stands_out(turns, power[peak], near, rest[(near * OVERSAMPLING).astype(int)]):
+            # Over a few turns a smooth wander can look like a cycle, but it leaves other slow motion behind.
+            slow = slice(int((2 * turns + 2) * OVERSAMPLING))
+            alone = turns >= 2.5 and (np.abs(rest[slow]) ** 2).sum() < 0.05 * power[slow].sum()
+            slope = 0 if alone else WANDER_SLOPE
+        if _stands_out(turns, power[peak], near, rest[(near * OVERSAMPLING).astype(int)], slope):
             passed.append(turns)
 
     def fit(turns: float) -> float:

@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 
 from ..modeling import TimestampConfig, TimestampForCausalLM
 from ..modeling.configuration_timestamp import ROTATION_MODES
+from .measuring import sample_ids
 
 LENGTH, PROMPT = 8, 5
 
@@ -33,13 +34,8 @@ class Probe:
 
     @torch.no_grad()
     def __init__(self, backbone: Any, config: TimestampConfig) -> None:
-        embeddings, device = backbone.get_input_embeddings(), backbone.device
-        vocabulary = backbone.config.get_text_config().vocab_size
-        ids = torch.randint(vocabulary // 8, vocabulary // 2, (1, 512), generator=torch.Generator().manual_seed(0))
-        embedded = embeddings(ids.to(device)).float()
-        self.embedding_size = embedded.shape[-1]
-        self.embedding_scale = embedded.square().mean().sqrt().item() / config.encoding_dim**0.5
-        self.ids = ids[:, :LENGTH].to(device)
+        device = backbone.device
+        self.ids = sample_ids(backbone, LENGTH)
         self.times = (config.origin_us + config.range_us // 11 * (1 + torch.arange(LENGTH)))[None].to(device)
         self.logits = backbone(input_ids=self.ids).logits.float()
         # Of the logits' spread: well above rounding, and well below the effect of a misplaced time.

@@ -1,0 +1,45 @@
+"""`hf-timestamp inspect`."""
+
+import json
+import sys
+from argparse import Namespace
+from dataclasses import asdict
+
+import pandas as pd
+from transformers import AutoConfig, AutoModel
+
+from ..analysis.plots import plot_inspection
+from ..analysis.spectrum import Inspection, inspect_model
+from ..modeling.series_base import SeriesConfig
+from ..training.conversion import load_checkpoint
+
+SHOWN_PERIODS = 10
+
+
+def _print(found: Inspection) -> None:
+    print(f"Model: {found.model}\nTrained on: {' to '.join(found.time_range)} UTC")
+    print(f"Added parameters: {found.added_parameters:,} ({found.added_parameters / found.other_parameters:.2%})")
+    if found.gate_periodic is not None:
+        print(f"Gate: {found.gate_periodic:.0%} oscillators, {1 - found.gate_periodic:.0%} trend")
+    if found.lambda_ is not None:
+        print(f"Lambda: {found.lambda_:.4f}")
+    if not any(period.kind == "found" for period in found.periods):
+        print("Period search: no cycle found, or not run")
+    if found.periods:
+        for pathway, rows in pd.DataFrame(found.periods).groupby("pathway"):
+            table = rows[["period", "kind", "strength"]].head(SHOWN_PERIODS)
+            print(f"\nPeriods of the {pathway}, the strongest {len(table)} of {len(rows)}")
+            print(table.to_string(index=False, formatters={"strength": "{:.1%}".format}))
+
+
+def run(options: Namespace) -> None:
+    name = options.checkpoint or options.model
+    is_series = isinstance(AutoConfig.from_pretrained(name, trust_remote_code=False), SeriesConfig)
+    found = inspect_model(AutoModel.from_pretrained(name) if is_series else load_checkpoint(name)[0])
+    if options.json:
+        print(json.dumps({key.rstrip("_"): value for key, value in asdict(found).items() if key != "gate_by_time"}))
+    else:
+        _print(found)
+    if options.plot:
+        plot_inspection(found, options.plot)
+        print(f"\nThe plots are in {options.plot}", file=sys.stderr)

@@ -1,0 +1,48 @@
+"""The sizes and units of the two places where the time channel adds to a backbone's hidden states."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..modeling.injection import OUTPUT_KEYWORD
+from ..modeling.modeling_timestamp import find_decoder
+
+# A shift of the input passes through every layer, so its gradient is noisier and it moves more slowly.
+INPUT_GAIN, OUTPUT_GAIN = 0.3, 2.0
+
+
+def sample_ids(backbone: Any, count: int) -> Tensor:
+    """Ordinary token ids (1, count), away from the special ones at either end of the vocabulary."""
+    size = backbone.config.get_text_config().vocab_size
+    ids = torch.randint(size // 8, size // 2, (1, count), generator=torch.Generator().manual_seed(0))
+    return ids.to(backbone.device)
+
+
+@torch.no_grad()
+def measure_input(backbone: Any, encoding_dim: int) -> tuple[int, float]:
+    """The width of the token embeddings, and a unit in proportion to their size."""
+    embedded = backbone.get_input_embeddings()(sample_ids(backbone, 512)).float()
+    return embedded.shape[-1], INPUT_GAIN * embedded.square().mean().sqrt().item() / encoding_dim**0.5
+
+
+@torch.no_grad()
+def measure_output(backbone: Any, encoding_dim: int) -> tuple[int, float]:
+    """The width of the last hidden states, or 0 if no keyword reaches them, and a unit that moves a logit by 1."""
+    widths = []
+
+    def note(decoder: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+        if OUTPUT_KEYWORD in kwargs and "last_hidden_state" in output:
+            widths.append(output[0].shape[-1])
+
+    ids, head = sample_ids(backbone, 2), backbone.get_output_embeddings()
+    with find_decoder(backbone).register_forward_hook(note, with_kwargs=True):
+        try:
+            backbone(input_ids=ids, **{OUTPUT_KEYWORD: ids})
+        except (TypeError, ValueError):
+            return 0, 1.0
+    if not widths or not isinstance(head, torch.nn.Linear):
+        return 0, 1.0
+    directions = torch.randn(16, head.in_features, generator=torch.Generator().manual_seed(0))
+    spread = head(directions.to(backbone.device, backbone.dtype)).float().std(dim=-1).mean().item()
+    return widths[0], OUTPUT_GAIN / spread / encoding_dim**0.5
