@@ -11,7 +11,7 @@ import pytest
 from helpers import us
 
 from hf_timestamp import load_corpus
-from hf_timestamp.data import text_files
+from hf_timestamp.data import tables
 from hf_timestamp.data.store import corpus_times
 
 RECORDS = [
@@ -186,7 +186,7 @@ def test_an_encoding_can_be_named(tmp_path):
 
 
 def test_the_format_is_decided_across_batches_and_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "BATCH_ROWS", 7)
+    monkeypatch.setattr(tables, "BATCH_ROWS", 7)
     written(tmp_path, "1.csv", "text,time\n" + "a,01/02/2020\n" * 300)
     written(tmp_path, "2.csv", "text,time\nb,13/02/2020\n")
     assert set(corpus_times(load_corpus(tmp_path))[:300]) == {us("2020-02-01")}

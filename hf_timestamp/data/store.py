@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..modeling.clock import UNKNOWN_TIME
-from .tables import BATCH_ROWS
+from .tables import rows_that_fit
 
 TIME_TYPE = pa.timestamp("us", "UTC")
 WINDOW_ROWS = 500_000
@@ -72,9 +72,13 @@ def windows(corpus: datasets.Dataset) -> Iterator[datasets.Dataset]:
         yield pickle.loads(handle).select(range(start, min(start + WINDOW_ROWS, len(corpus))))
 
 
+def row_bytes(corpus: datasets.Dataset) -> float:
+    return corpus.data.table.get_total_buffer_size() / max(corpus.data.num_rows, 1)  # unlike nbytes, it reads no page
+
+
 def read_batches(corpus: datasets.Dataset) -> Iterator[pa.Table]:
     for window in windows(corpus):
-        yield from window.with_format("arrow").iter(BATCH_ROWS)
+        yield from window.with_format("arrow").iter(rows_that_fit(row_bytes(corpus)))
 
 
 def column(corpus: datasets.Dataset, name: str) -> pa.ChunkedArray:

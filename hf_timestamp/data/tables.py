@@ -11,10 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 BATCH_ROWS = 20_000
-BATCH_CHARACTERS = 32_000_000
+BATCH_BYTES = 32_000_000
 SAMPLE_ROWS = 200
 
 Values = Any  # a list or an Arrow array
+
+
+def rows_that_fit(row_size: float) -> int:
+    return int(max(1, min(BATCH_ROWS, BATCH_BYTES / (row_size + 1))))
 
 
 class Table(ABC):
@@ -33,6 +37,11 @@ class Table(ABC):
     def all_columns(self) -> list[str]:
         """Every column, even one that the first rows lack."""
         return list(self.sample())
+
+    def batch_rows(self, columns: list[str]) -> int:
+        """Fewer rows to a batch where the texts are long."""
+        sample = [values for name, values in self.sample().items() if name in columns]
+        return rows_that_fit(sum(len(str(value)) / len(values) for values in sample for value in values))
 
     def place(self, row: int) -> str:
         """Where a person finds the row with this index."""
@@ -80,7 +89,7 @@ class ArrowTable(Table):
         return next((table.to_pydict() for table in self._flat(SAMPLE_ROWS, None)), {})
 
     def batches(self, columns: list[str]) -> Iterator[list[Values]]:
-        return ([table[name] for name in columns] for table in self._flat(BATCH_ROWS, columns))
+        return ([table[name] for name in columns] for table in self._flat(self.batch_rows(columns), columns))
 
 
 def parquet_table(path: Path, open_file: Callable[[], Any]) -> Table:
@@ -112,8 +121,9 @@ class FrameTable(Table):
         return list(by_column(self.frame.to_dict("records")))
 
     def batches(self, columns: list[str]) -> Iterator[list[Values]]:
-        for start in range(0, len(self.frame), BATCH_ROWS):
-            yield [self._values(self.frame.iloc[start : start + BATCH_ROWS], name) for name in columns]
+        size = self.batch_rows(columns)
+        for start in range(0, len(self.frame), size):
+            yield [self._values(self.frame.iloc[start : start + size], name) for name in columns]
 
     @staticmethod
     def _values(part: pd.DataFrame, name: str) -> Values:

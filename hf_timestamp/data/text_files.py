@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ..modeling.spellings import read_fields
-from .tables import BATCH_CHARACTERS, BATCH_ROWS, SAMPLE_ROWS, Table, Values, by_column, dig, flatten
+from .tables import SAMPLE_ROWS, Table, Values, by_column, dig, flatten
 
 logger = logging.getLogger(__name__)
 
@@ -55,13 +55,11 @@ class TextFile(Table):
         return super().place(row) + (f" (line {line})" if line else "")
 
     def batches(self, columns: list[str]) -> Iterator[list[Values]]:
-        rows, size = self.rows(), SAMPLE_ROWS
+        rows, size = self.rows(), self.batch_rows(columns)
         while batch := [row for _, row in islice(rows, size)]:
             picked = [self.pick(batch, name) for name in columns]
             # macOS saves accents as separate characters; NFC is the same text as tokenizers know it.
             yield [[unicodedata.normalize("NFC", v) if type(v) is str else v for v in values] for values in picked]
-            characters = sum(len(str(value)) for values in picked for value in values[:SAMPLE_ROWS])
-            size = max(1, min(BATCH_ROWS, BATCH_CHARACTERS * min(len(batch), SAMPLE_ROWS) // (characters + 1)))
 
 
 def _has_date(cells: list[str]) -> bool:

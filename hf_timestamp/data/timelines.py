@@ -16,7 +16,7 @@ from ..modeling.configuration_timestamp import require_choice
 from ..modeling.processing_timestamp import Example, TimestampProcessor
 from ..modeling.sources import UNKNOWN_SOURCE
 from .sampling import SAMPLINGS, Pieces, consecutive_starts, log_uniform_span, random_context
-from .store import column, corpus_labels, corpus_times, windows
+from .store import column, corpus_labels, corpus_times, row_bytes, windows
 
 TOKENIZE_BATCH_BYTES = 1_000_000
 
@@ -29,7 +29,7 @@ def tokenize_corpus(corpus: datasets.Dataset, processor: TimestampProcessor) -> 
         return pa.table({"input_ids": tokens, "length": pc.list_value_length(tokens)})
 
     key = Hasher.hash((corpus._fingerprint, processor.tokenizer))
-    size = max(TOKENIZE_BATCH_BYTES * corpus.data.num_rows // (corpus.data.nbytes + 1), 8)
+    size = max(int(TOKENIZE_BATCH_BYTES / (row_bytes(corpus) + 1)), 2)
     settings = {"batched": True, "batch_size": size, "remove_columns": "text", "desc": "Tokenising"}
     parts = [
         window.select_columns("text")

@@ -117,7 +117,7 @@ class TimestampProcessor(ProcessorMixin):
         *,
         padding: bool | str | None = None,
         padding_side: str | None = None,
-        truncation: bool = False,
+        truncation: bool | str = False,
         truncation_side: str | None = None,
         max_length: int | None = None,
         add_special_tokens: bool = True,
@@ -155,7 +155,7 @@ class TimestampProcessor(ProcessorMixin):
         ends = np.cumsum([len(row) for row in rows])
         spans = [slice(end - len(row), end) for row, end in zip(rows, ends, strict=True)]
         examples = [self.join(tokens[span], times[span], ids[span], add_special_tokens) for span in spans]
-        if truncation:
+        if truncation and truncation != "do_not_truncate":
             side, keep = truncation_side or self.tokenizer.truncation_side, len(self.prefix_ids) * add_special_tokens
             examples = [_truncate(e, max_length or self.tokenizer.model_max_length, side, keep) for e in examples]
         examples = [e | {"attention_mask": np.ones_like(e["input_ids"])} for e in examples]

@@ -1,5 +1,6 @@
 """A model's loss on a corpus, beside the controls that show what its dates are worth."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,8 @@ from ..data.collator import TimestampCollator
 from ..data.timelines import TimelineDataset
 from ..modeling import TimestampProcessor
 from ..modeling.clock import UNKNOWN_TIME
+
+logger = logging.getLogger(__name__)
 
 BATCH_TOKENS = 1024
 
@@ -53,6 +56,8 @@ def evaluate(
     """
     if max_contexts is not None and max_contexts < 1:
         raise ValueError(f"max_contexts is {max_contexts}; it must be at least 1.")
+    if processor.sources and "source" not in corpus.column_names:
+        logger.warning('The model has sources but the corpus has none, so every source counts as "unknown".')
     length = fit_context(model, context_length)
     contexts = TimelineDataset(
         corpus, processor, length, sampling if sampling == "single" else "consecutive", dropout=0

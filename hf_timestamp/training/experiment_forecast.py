@@ -51,7 +51,7 @@ def forecast_run(signal: str, span: str, seed: int, validate: bool = False, **se
     }
 
 
-def _tune(runner: Runner) -> dict[tuple[str, str, str], dict[str, Any]]:
+def _tune(runner: Runner) -> dict[Any, dict[str, Any]]:
     """Each arm's best settings for each signal and context, on a validation split of a seed of its own."""
     jobs = []
     for signal, context, arm, rate in product(dict(TASKS), CONTEXTS, ARMS, LEARNING_RATES):

@@ -32,7 +32,7 @@ def trust_run(sources: int, period_days: float, seed: int, validate: bool = Fals
     """
     started, table = time.perf_counter(), trust_table(sources, period_days, seed)
     table = table[~future_fifth(table)] if validate else table
-    names, future = [name for name in table if name.startswith("source_")], future_fifth(table)
+    names, future = list(table.filter(like="source_").columns), future_fifth(table)
     model = fit_trust(table[~future].drop(columns="expert"), "time", "truth", names, seed=seed, **settings)
     test = table[future]
     answers = combine_sources(model, test[["time", *names]], "time").to_numpy()

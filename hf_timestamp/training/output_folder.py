@@ -8,6 +8,7 @@ from typing import Any
 from .trainer import saved_step
 
 RUN_FILE = "_run.json"  # the underscore keeps the Trainer from uploading it
+_STALE = ("model*.safetensors*", "chat_template.jinja", "results.json")  # a new run may not write these again
 
 
 def read_run(folder: str | Path) -> dict[str, Any] | None:
@@ -54,7 +55,7 @@ def claim_folder(folder: Path, run: dict[str, Any], resume: bool) -> None:
         if path.is_dir() and path.name.removeprefix("checkpoint-").isdigit() and not (resume and saved_step(path)):
             shutil.rmtree(path)
     if not resume:
-        for path in [*folder.glob("model*.safetensors*"), *folder.glob("results.json")]:
+        for path in [path for pattern in _STALE for path in folder.glob(pattern)]:
             path.unlink()
     part = folder / f"{RUN_FILE}.part"
     part.write_text(json.dumps(run, indent=2), encoding="utf-8")

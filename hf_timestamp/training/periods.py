@@ -135,7 +135,8 @@ def _strongest(x: np.ndarray, residual: np.ndarray, top: float, found: list[floa
 
 def _polish(x: np.ndarray, y: np.ndarray, found: list[float]) -> list[float]:
     """Refines each cycle beside the others, and makes harmonics exact multiples, which also sharpens their base."""
-    turns, done = list(found), set()
+    turns = list(found)
+    done: set[int] = set()
     for base in np.argsort(found):
         if base in done:
             continue
