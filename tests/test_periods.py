@@ -93,6 +93,12 @@ def test_harmonics_are_exact_multiples_of_a_slow_base():
     assert [base / period for period in harmonics] == pytest.approx([round(base / period) for period in harmonics])
 
 
+def test_a_change_in_a_crowded_last_stretch_is_no_cycle():
+    rng = np.random.default_rng(0)
+    days = np.concatenate([np.arange(0, 950, 2.0).repeat(3), np.arange(950, 1000, 2.0).repeat(400)])
+    assert found_days(days, (days >= 950) + 0.1 * rng.standard_normal(len(days))) == []
+
+
 def test_too_few_times_give_no_cycle():
     assert found_days(np.arange(10.0).repeat(50), np.arange(10).repeat(50) % 2) == []
 

@@ -11,7 +11,7 @@ from ..modeling.instants import format_period
 from .spectrum import Inspection, Period
 
 COLOURS = {"found": "#d55e00", "set": "#0072b2", "drift": "#999999", "oscillator": "#009e73"}
-TICKS_SECONDS = [1e-3, 1, 60, 3600, 86_400, 604_800, *(31_556_952 * years for years in (0.25, 1, 10, 100, 1000))]
+TICKS_SECONDS = [1e-3, 1, 60, 3600, 86_400, 604_800, 2_592_000, *(31_556_952 * years for years in (1, 10, 100, 1000))]
 
 
 def _spectrum(axes: Axes, periods: list[Period]) -> None:
@@ -20,7 +20,7 @@ def _spectrum(axes: Axes, periods: list[Period]) -> None:
             seconds, strengths = zip(*points, strict=True)
             axes.vlines(seconds, 0, strengths, colors=colour)
             axes.scatter(seconds, strengths, color=colour, s=18, label=kind)
-    for period in periods[:3]:
+    for period in (period for period in periods[:4] if period.strength > 0.05):
         point = (period.seconds, period.strength)
         axes.annotate(period.period, point, xytext=(0, 5), textcoords="offset points", ha="center", fontsize=8)
     low, high = min(p.seconds for p in periods) / 2, max(p.seconds for p in periods) * 2

@@ -26,7 +26,6 @@ logger = logging.getLogger(__name__)
 
 # Where the stock defaults do not suit a pretrained model with a fresh time channel.
 TRAINING_DEFAULTS = {
-    "learning_rate": 1e-4,
     "num_train_epochs": 1.0,
     "warmup_steps": 0.05,
     "logging_steps": 10,

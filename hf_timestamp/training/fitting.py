@@ -79,10 +79,11 @@ def merge_cycles(found: list[float], calendar: list[float], range_us: int) -> tu
     """The found cycles, made exact where they are the calendar's; and those followed by the calendar's others."""
 
     def snapped(period: float) -> float:
-        same = (s for s in calendar if abs(1 / period - 1 / s) * range_us / SECOND_US < 0.2)  # turns in the range
+        # Closer than the range can resolve, or a side band of a daily habit that changed over the years.
+        same = (s for s in calendar if abs(s / period - 1) < max(0.2 * s * SECOND_US / range_us, 1e-3))
         return next(same, period)
 
-    found = list(map(snapped, found))
+    found = list(dict.fromkeys(map(snapped, found)))
     return found, list(dict.fromkeys(found + calendar))
 
 

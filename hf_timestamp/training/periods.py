@@ -102,7 +102,9 @@ def _strongest(x: np.ndarray, residual: np.ndarray, top: float, found: list[floa
     power = (np.abs(spectrum) ** 2).sum(axis=1)
     peaks = signal.find_peaks(np.append(power, 0))[0]
     taken = np.abs(peaks[:, None] / OVERSAMPLING - np.array(found)).min(axis=1, initial=np.inf) < 1.5
-    peaks = peaks[(peaks >= MIN_TURNS * OVERSAMPLING) & ~taken]
+    # A cycle must turn once among the earlier half of the events, and once among the later half.
+    narrower_half = min(np.median(x), 1 - np.median(x))
+    peaks = peaks[(peaks * narrower_half >= OVERSAMPLING) & ~taken]
     # The best few of each half octave, or drift would crowd out every fast cycle.
     peaks = peaks[np.argsort(-power[peaks])]
     band = (2 * np.log2(peaks)).astype(int)

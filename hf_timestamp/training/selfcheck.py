@@ -29,6 +29,10 @@ def perturbed(module: nn.Module | None, size: float = 0.05) -> Iterator[None]:
             parameter.data.copy_(value)
 
 
+def _distance(logits: Tensor, others: Tensor) -> float:
+    return (logits.float().log_softmax(-1) - others.float().log_softmax(-1)).std().item()
+
+
 class Probe:
     """A few dated tokens, and what the backbone made of them before it was wrapped."""
 
@@ -42,7 +46,7 @@ class Probe:
         self.tolerance = (2e-3 if backbone.dtype == torch.float32 else 0.25) * self.logits.std().item()
 
     def _close(self, found: Tensor, expected: Tensor) -> bool:
-        return bool((found.float().log_softmax(-1) - expected.float().log_softmax(-1)).std() <= self.tolerance)
+        return _distance(found, expected) <= self.tolerance
 
     @torch.no_grad()
     def check(self, model: TimestampForCausalLM) -> bool:
@@ -51,7 +55,7 @@ class Probe:
         try:
             fault = self._fault(model)
         except Exception as error:
-            fault = f"a trial run failed with {type(error).__name__}: {error}"
+            fault = f"a trial run failed with {type(error).__name__}: {error}".rstrip(".")
         if fault:
             advice = ' Try mode="embedding".' if config.mode in ROTATION_MODES else ""
             raise ValueError(f'{config.text_config.model_type} cannot take the mode "{config.mode}": {fault}.{advice}')
@@ -72,6 +76,8 @@ class Probe:
                     return "time would have no effect"
         with perturbed(channel):
             whole = run(self.times)
+            # Random angles can make a backbone magnify its rounding, but then a misplaced time shows all the more.
+            self.tolerance = max(self.tolerance, 0.1 * _distance(run(self.times.flip(1)), whole))
             if not self._close(self._decoded(model), whole[:, PROMPT - 1 :]):
                 return "cached generation would differ from a full pass"
         return None
