@@ -26,7 +26,6 @@ from .fitting import (
     check_sources,
     fit_range,
     fit_sources,
-    merge_cycles,
     parse_cycles,
     search_cycles,
     wording_signals,
@@ -129,8 +128,8 @@ def add_timestamps(
     processor = TimestampProcessor(tokenizer, sources, config.uses_time, chat_template=tokenizer.chat_template)
     embeds = mode in EMBEDDING_MODES and encoding == "fitted"
     if corpus is not None and cycles is None and (embeds or (mode in LEARNED_ROTATION_MODES and angles == "fitted")):
-        found = search_cycles(*wording_signals(corpus, processor), encoding_dim - 4 * len(config.cycles_seconds))
-        config.found_cycles_seconds, config.cycles_seconds = merge_cycles(found, config.cycles_seconds, range_us)
+        found = search_cycles(*wording_signals(corpus, processor), encoding_dim, config.cycles_seconds)
+        config.found_cycles_seconds, config.cycles_seconds = found, list(dict.fromkeys(found + config.cycles_seconds))
     backbone = AutoModelForCausalLM.from_pretrained(name_or_path, dtype=dtype, **load_kwargs)
     model, processor.can_pack = wrap(backbone, config)
     return model, processor

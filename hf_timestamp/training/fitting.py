@@ -49,9 +49,18 @@ def calendar_cycles(range_us: int, times: np.ndarray | None = None) -> list[floa
     return [s for s in cycles if abs(np.exp(2j * math.pi * (known / SECOND_US % s) / s).mean()) < 0.98]
 
 
-def search_cycles(times: np.ndarray, signals: np.ndarray, encoding_dim: int) -> list[float]:
-    """Runs the period search, with room left in the bank for drift, and says what it found."""
-    found = find_periods(times, signals, limit=min(encoding_dim // 4, MAX_FOUND_CYCLES))
+def search_cycles(
+    times: np.ndarray, signals: np.ndarray, encoding_dim: int, calendar: Sequence[float] = ()
+) -> list[float]:
+    """Runs the period search, with room left in the bank for drift. A `calendar` cycle that it finds is made exact."""
+    range_seconds = np.ptp(times[times != UNKNOWN_TIME]) / SECOND_US if (times != UNKNOWN_TIME).any() else 0
+
+    def snapped(period: float) -> float:
+        # Closer than the range can resolve, or a side band of a daily habit that changed over the years.
+        return next((s for s in calendar if abs(s / period - 1) < max(0.2 * s / range_seconds, 1e-3)), period)
+
+    limit = min(encoding_dim // 4 - len(calendar), MAX_FOUND_CYCLES)
+    found = list(dict.fromkeys(map(snapped, find_periods(times, signals, limit))))
     logger.info(f"Period search: {', '.join(map(format_period, found)) or 'no cycle found'}.")
     return found
 
@@ -73,18 +82,6 @@ def wording_signals(corpus: datasets.Dataset, processor: TimestampProcessor) -> 
     signals = np.bincount(event * SEARCH_CHANNELS + channel[token], sign[token], len(rows) * SEARCH_CHANNELS)
     lengths = np.maximum(np.bincount(event, minlength=len(rows)), 1)
     return corpus_times(corpus)[rows], signals.reshape(len(rows), -1) / np.sqrt(lengths)[:, None]
-
-
-def merge_cycles(found: list[float], calendar: list[float], range_us: int) -> tuple[list[float], list[float]]:
-    """The found cycles, made exact where they are the calendar's; and those followed by the calendar's others."""
-
-    def snapped(period: float) -> float:
-        # Closer than the range can resolve, or a side band of a daily habit that changed over the years.
-        same = (s for s in calendar if abs(s / period - 1) < max(0.2 * s * SECOND_US / range_us, 1e-3))
-        return next(same, period)
-
-    found = list(dict.fromkeys(map(snapped, found)))
-    return found, list(dict.fromkeys(found + calendar))
 
 
 def parse_cycles(cycles: Sequence[Any]) -> list[float]:
