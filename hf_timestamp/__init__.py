@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .modeling import ForecastTransformer as ForecastTransformer
     from .modeling import TimestampConfig as TimestampConfig
     from .modeling import TimestampForCausalLM as TimestampForCausalLM
+    from .modeling import TimestampForEventLabels as TimestampForEventLabels
     from .modeling import TimestampProcessor as TimestampProcessor
     from .modeling import TrustTransformer as TrustTransformer
     from .modeling.clock import UNKNOWN_TIME as UNKNOWN_TIME
@@ -36,6 +37,7 @@ _MODULES = {
     "TimelineDataset": "data.timelines",
     "TimestampConfig": "modeling",
     "TimestampForCausalLM": "modeling",
+    "TimestampForEventLabels": "modeling",
     "TimestampProcessor": "modeling",
     "UNKNOWN_TIME": "modeling.clock",
     "add_timestamps": "training.conversion",

@@ -1,3 +1,9 @@
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import torch
@@ -6,6 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from hf_timestamp import add_timestamps
 
+ROOT = Path(__file__).parent.parent
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 MODES = ("ordinal", "embedding", "fixed_rotation", "rotation", "both")
 TIME_MODES = MODES[1:]
 RANGE = ("2000-01-01", "2020-01-01")
@@ -66,6 +74,17 @@ def posts(rows=240):
     times = pd.to_datetime(np.sort(rng.integers(946_684_800, 1_577_836_800, rows)), unit="s")
     texts = ["".join(rng.choice(list("abc" if time.year < 2010 else "xyz"), rng.integers(3, 12))) for time in times]
     return pd.DataFrame({"body": texts, "created_at": times, "author": rng.choice(["ann", "bo", "cy"], rows)})
+
+
+def launch_two(script, flags):
+    """Runs one of scripts/ in two processes, over gloo on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = "-m accelerate.commands.launch --multi_gpu --num_processes 2 --num_machines 1 --mixed_precision no"
+    launch += f" --dynamo_backend no --main_process_ip 127.0.0.1 --main_process_port {port}"
+    command = [sys.executable, *launch.split(), ROOT / f"scripts/{script}.py", *flags]
+    subprocess.run(command, env=os.environ | ONE_THREAD, check=True, timeout=300)
 
 
 def us(text):

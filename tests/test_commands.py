@@ -2,20 +2,16 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import close, posts, us
+from helpers import ONE_THREAD, ROOT, close, launch_two, posts, us
 from safetensors.torch import load_file
 
 from hf_timestamp.cli.main import main
-
-ROOT = Path(__file__).parent.parent
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 @pytest.fixture(scope="module")
@@ -153,14 +149,7 @@ def test_a_checkpoint_trains_further(trained, flags, tmp_path):
 def test_two_processes_give_the_single_process_loss(flags, tmp_path):
     short = ["--max-steps", "5"]
     main(["train", *flags(tmp_path / "one", *short)])
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = "-m accelerate.commands.launch --multi_gpu --num_processes 2 --num_machines 1 --mixed_precision no"
-    launch += f" --dynamo_backend no --main_process_ip 127.0.0.1 --main_process_port {port}"
-    argv = flags(tmp_path / "two", *short, "--per-device-train-batch-size", "4")
-    command = [sys.executable, *launch.split(), ROOT / "scripts/train.py", *argv]
-    subprocess.run(command, env=os.environ | ONE_THREAD, check=True, timeout=300)
+    launch_two("train", flags(tmp_path / "two", *short, "--per-device-train-batch-size", "4"))
     assert (tmp_path / "two/checkpoint-5/rng_state_1.pth").exists()  # there really was a second process
     assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), abs=1e-4)
     one, two = (json.loads((tmp_path / name / "results.json").read_text()) for name in ("one", "two"))

@@ -24,6 +24,7 @@ def read_corpus(options: Namespace) -> datasets.Dataset:
         time=options.time_column,
         source=options.source_column,
         stream=options.stream_column,
+        labels=getattr(options, "label_columns", ()),
         encoding=options.encoding,
         split=options.data_split,
         config=options.data_config,

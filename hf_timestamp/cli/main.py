@@ -7,7 +7,7 @@ from importlib import import_module
 
 from .options import build_parser
 
-TRAINING_COMMANDS = ("demo", "train")
+TRAINING_COMMANDS = ("demo", "train", "compare")
 
 
 def main(argv: list[str] | None = None) -> None:

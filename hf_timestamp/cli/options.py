@@ -5,6 +5,8 @@ from typing import Any
 
 from .. import __version__
 
+MODES = ["ordinal", "embedding", "fixed_rotation", "rotation", "both"]
+
 
 def _add(group: Any, flag: str, text: str, **settings: Any) -> None:
     """Each flag also takes the underscores that transformers' flags have."""
@@ -35,20 +37,23 @@ def _corpus(parser: argparse.ArgumentParser) -> None:
     _add(group, "data-config", "a Hub data set's configuration", metavar="NAME")
 
 
-def _run(parser: argparse.ArgumentParser, model: str | None = None, output_dir: str | None = None) -> None:
+def _run(
+    parser: argparse.ArgumentParser, model: str | None = None, output_dir: str | None = None, single: bool = True
+) -> None:
     parser.epilog = "Every flag of transformers' TrainingArguments works too, such as --learning-rate and --bf16."
     group = parser.add_argument_group("run")
     _add(group, "model", "a Hub name or a folder", required=model is None, default=model)
-    _add(group, "output-dir", "where the checkpoint goes", required=output_dir is None, default=output_dir)
+    _add(group, "output-dir", "where the results go", required=output_dir is None, default=output_dir)
     _add(group, "max-steps", "the number of training steps", type=int, metavar="N")
     _add(group, "seed", "(default: 42)", type=int, metavar="N")
-    _add(group, "resume", "continue the run in the output folder, if there is one", action="store_true")
-    _add(group, "overwrite-output-dir", "replace the run in the output folder", action="store_true")
+    if single:
+        _add(group, "resume", "continue the run in the output folder, if there is one", action="store_true")
+        _add(group, "overwrite-output-dir", "replace the run in the output folder", action="store_true")
     _add(group, "max-eval-contexts", "contexts scored in each split (default: 200)", type=int, default=200, metavar="N")
 
     group = parser.add_argument_group("time channel")
-    modes = ["ordinal", "embedding", "fixed_rotation", "rotation", "both"]
-    _add(group, "mode", "where time enters (default: embedding)", choices=modes)
+    scope = "" if single else ", in the arms of --triplet"
+    _add(group, "mode", f"where time enters{scope} (default: embedding)", choices=MODES)
     _add(
         group,
         "cycles",
@@ -91,6 +96,34 @@ def build_parser() -> argparse.ArgumentParser:
     train = command("train", "convert a model and fine-tune it on a timestamped corpus")
     _corpus(train)
     _run(train)
+
+    compare = command("compare", "train each method on the same events, and say which differences are real")
+    _corpus(compare)
+    _run(compare, single=False)
+    group, arms = compare.add_argument_group("comparison"), [*MODES, "text_prefix"]
+    _add(
+        group, "arms", f"any of {', '.join(arms)} (default: all)", nargs="+", choices=arms, default=arms, metavar="ARM"
+    )
+    _add(group, "seeds", "(default: 0 1 2, or --seed alone)", nargs="+", type=int, metavar="N")
+    _add(
+        group,
+        "shuffled",
+        "arms to run again with shuffled dates",
+        nargs="+",
+        choices=arms[1:],
+        default=[],
+        metavar="ARM",
+    )
+    _add(group, "triplet", "add content alone, with time, with source and with both", action="store_true")
+    _add(group, "label-columns", "predict these yes-or-no labels, not the text", nargs="+", default=[], metavar="NAME")
+    _add(group, "prefix-formats", "strftime formats for text_prefix to choose from", nargs="+", metavar="FORMAT")
+    _add(
+        group,
+        "validate",
+        "for tuning: leave the test splits out, and split the training events again",
+        action="store_true",
+    )
+    _add(group, "keep-models", "save each run's model", action="store_true")
 
     evaluate = command("evaluate", "score a corpus with its true dates, shuffled dates and no dates")
     checkpoint(evaluate)

@@ -21,6 +21,13 @@ def training_arguments(options: Namespace, defaults: dict[str, Any]) -> Training
     return TrainingArguments(**vars(parser.parse_args(options.training_flags)))
 
 
+def read_recipe(options: Namespace) -> Recipe:
+    conversion = given(options, "mode", "cycles", "angles", "min_source_count")
+    if options.time_encoding:
+        conversion["encoding"] = options.time_encoding
+    return Recipe(conversion, **given(options, *(field.name for field in fields(Recipe)[1:])))
+
+
 def train(
     options: Namespace, read: Callable[[], datasets.Dataset], defaults: dict[str, Any]
 ) -> tuple[TimestampForCausalLM, TimestampProcessor] | None:
@@ -30,10 +37,7 @@ def train(
     if str(resume).lower() in ("true", "latest"):
         resume = True
     check_folder(Path(options.output_dir), options.model, bool(resume), options.overwrite_output_dir)
-    conversion = given(options, "mode", "cycles", "angles", "min_source_count")
-    if options.time_encoding:
-        conversion["encoding"] = options.time_encoding
-    recipe = Recipe(conversion, **given(options, *(field.name for field in fields(Recipe)[1:])))
+    recipe = read_recipe(options)
     model, processor, scores = finetune(
         options.model, read(), recipe, args, resume, options.overwrite_output_dir, options.max_eval_contexts
     )

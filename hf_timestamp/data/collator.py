@@ -51,13 +51,16 @@ class TimestampCollator:
         if self.processor.uses_time and "timestamps" not in feature:
             raise ValueError("An example has no `timestamps`. Make examples with the processor or TimelineDataset.")
         names = [name for name in ("input_ids", "timestamps", "source_ids", "labels") if name in feature]
-        example = {name: np.asarray(feature[name]).reshape(-1) for name in names}
+        example = {name: np.asarray(feature[name]) for name in names}
+        real = np.asarray(feature.get("attention_mask", np.ones_like(example["input_ids"]))) != 0
         for name, values in example.items():
-            if values.dtype.kind != "i" or len(values) != len(example["input_ids"]):
+            if values.dtype.kind != "i" or values.shape[: real.ndim] != real.shape:
                 raise ValueError(f"An example's `{name}` must hold one integer for each of its tokens.")
-        real = np.asarray(feature.get("attention_mask", np.ones(len(example["input_ids"])))).reshape(-1) != 0
+        if real.ndim > 1 and len(real) != 1:
+            raise ValueError(f"An example holds {len(real)} rows. Give the collator one row for each example.")
         example = {name: values[real].astype(np.int64) for name, values in example.items()}
-        example.setdefault("labels", example["input_ids"].copy())[:1] = -100  # nothing of its own comes before it
+        if example.setdefault("labels", example["input_ids"].copy()).ndim == 1:  # not a row of labels for each event
+            example["labels"][:1] = -100  # nothing of its own comes before the first token
         return example | {"position_ids": np.arange(real.sum())}
 
     def _row(self, examples: list[Example], width: int) -> Example:

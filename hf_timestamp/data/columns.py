@@ -28,7 +28,7 @@ def _listed(names: Any) -> str:
 
 
 def _option(role: str) -> str:
-    return f"--{role}-column ({role}= in Python)"
+    return "--label-columns (labels= in Python)" if role.startswith("label") else f"--{role}-column ({role}= in Python)"
 
 
 def find_column(table: Table, sample: dict[str, list[Any]], role: str, wanted: str) -> str:

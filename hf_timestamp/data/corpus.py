@@ -3,7 +3,7 @@
 import logging
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import datasets
@@ -22,6 +22,7 @@ from .tables import Table, Values
 
 logger = logging.getLogger(__name__)
 
+LABELS = dict.fromkeys(("1", "1.0", "true", "yes"), 1) | dict.fromkeys(("0", "0.0", "false", "no"), 0) | {"": -100}
 TOTALS = ("total", "totals", "grand total")
 
 
@@ -68,10 +69,22 @@ class _Reader:
                 times = values.pop("time")
                 strings = {role: _strings(found, table, first_row, role) for role, found in values.items()}
                 text = self._checked_text(strings.pop("text"))
+                labels = [
+                    self._labels(strings.pop(role), columns[role]) for role in columns if role.startswith("label")
+                ]
                 names = {role: pc.if_else(pc.equal(found, ""), None, found) for role, found in strings.items()}
+                if labels:
+                    names["labels"] = pa.array(np.stack(labels, axis=1).tolist(), pa.list_(pa.int8()))
                 store.write(pa.table({"text": text, **names}))
                 self.rows += len(times)
                 yield times
+
+    def _labels(self, cells: pa.Array, name: str) -> np.ndarray:
+        index = pc.index_in(pc.utf8_lower(cells.fill_null("")), pa.array(list(LABELS)))
+        for row in np.flatnonzero(np.asarray(index.is_null()))[:1]:
+            place, value = self.place(self.rows + int(row)), cells[int(row)].as_py()[:60]
+            raise ValueError(f"{place}: the label {name!r} is {value!r}. Use 1 and 0, true and false, or yes and no.")
+        return np.array(list(LABELS.values()))[np.asarray(index)]
 
     def _checked_text(self, text: pa.Array) -> pa.Array:
         text = text.fill_null("")
@@ -114,6 +127,7 @@ def load_corpus(
     source: str | None = None,
     stream: str | None = None,
     *,
+    labels: Sequence[str] = (),
     timezone: str | None = None,
     date_order: str | None = None,
     time_unit: str | None = None,
@@ -129,6 +143,7 @@ def load_corpus(
         text, time: Column names, with dots for nested fields. Left out, the obvious column is taken.
         source: The column that says who wrote each event.
         stream: The column whose events belong in one timeline: a user, a thread, a feed.
+        labels: Columns of yes-or-no labels. They become the column `labels`: lists of 1, 0, or -100 where empty.
         timezone, date_order, time_unit, latest_year: See `TimeFormat`.
         encoding: That of text files.
         split, config: Those of a Hub data set.
@@ -138,8 +153,10 @@ def load_corpus(
     """
     form = TimeFormat(timezone, date_order, time_unit, latest_year)
     names = {role: name for role, name in (("source", source), ("stream", stream)) if name is not None}
-    reader = _Reader(open_tables(data, encoding, split, config), {"text": text, "time": time, **names})
+    wanted = {"text": text, "time": time, **names} | {f"label {number}": name for number, name in enumerate(labels)}
+    reader = _Reader(open_tables(data, encoding, split, config), wanted)
     schema = pa.schema([(role, pa.string()) for role in ("text", *names)])
+    schema = schema.append(pa.field("labels", pa.list_(pa.int8()))) if labels else schema
     with open_store(schema) as store:
         try:
             times = parse_times(reader.time_chunks(store), form)

@@ -2,7 +2,7 @@
 
 import copy
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import datasets
 import numpy as np
@@ -82,11 +82,14 @@ class TimelineDataset(torch.utils.data.Dataset):
         self.processor, self.sampling, self.dropout, self.seed, self.epoch = processor, sampling, dropout, seed, 0
         self.tokens = tokenize_corpus(corpus, processor)
         self.pieces = Pieces.cut(column(self.tokens, "length").to_numpy(), times, _streams(corpus, times), budget)
-        self.times = times[self.pieces.event]
+        self.times = self.stamps = times[self.pieces.event]
         self.source_ids = np.full(len(self.times), UNKNOWN_SOURCE, dtype=np.int32)
         if "source" in corpus.column_names:
             names, index = corpus_labels(corpus, "source")
             self.source_ids = processor.source_ids([*names, None]).astype(np.int32)[index[self.pieces.event]]
+        self.labels = None
+        if "labels" in corpus.column_names:
+            self.labels = pc.list_flatten(column(corpus, "labels")).to_numpy().reshape(len(times), -1)
         self.starts = np.arange(len(self.times) + 1) if sampling == "single" else consecutive_starts(self.pieces)
 
     @cached_property
@@ -99,11 +102,15 @@ class TimelineDataset(torch.utils.data.Dataset):
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
-    def with_times(self, times: np.ndarray) -> "TimelineDataset":
-        """The same consecutive contexts, with other times on their pieces."""
+    def with_times(self, times: np.ndarray) -> Self:
+        """The same contexts, with other times on their pieces."""
         other = copy.copy(self)
-        other.times = times
+        other.stamps = times
         return other
+
+    def shuffled(self, seed: int) -> Self:
+        """The control: the same texts and the same dates, paired at random."""
+        return self.with_times(np.random.default_rng(seed).permutation(self.times))
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -117,11 +124,36 @@ class TimelineDataset(torch.utils.data.Dataset):
         elif self.sampling == "log_uniform":
             chosen = log_uniform_span(self.pieces, self.times, int(rng.choice(chosen)), rng)
 
+        times = np.where(rng.random() < self.dropout, UNKNOWN_TIME, self.stamps[chosen])
+        sources = np.where(rng.random(len(chosen)) < self.dropout, UNKNOWN_SOURCE, self.source_ids[chosen])
+        return self._assemble(chosen, times, sources.astype(np.int64))
+
+    def _assemble(self, chosen: np.ndarray, times: np.ndarray, sources: np.ndarray) -> Example:
         room = self.pieces.budget - 1
         rests = [self._ids[self.pieces.event[i]].values.to_numpy()[self.pieces.offset[i] :] for i in chosen]
         tokens = [rest[:room] for rest in rests]
-        if len(rests[-1]) <= room:  # the last event ends here, and the model should learn that
-            tokens[-1] = np.append(tokens[-1], self.processor.separator_id)
-        times = np.where(rng.random() < self.dropout, UNKNOWN_TIME, self.times[chosen])
-        sources = np.where(rng.random(len(chosen)) < self.dropout, UNKNOWN_SOURCE, self.source_ids[chosen])
-        return self.processor.join(tokens, times, sources.astype(np.int64))
+        heads = self._heads(chosen)
+        bodies = [np.concatenate(parts) for parts in zip(heads, tokens, strict=True)]
+        example = self.processor.join(bodies, times, sources)
+        # Where each event's own tokens end, counted from the back, since only a BOS token or none leads the first.
+        sizes = np.array([1 + len(body) for body in bodies])
+        ends = len(example["input_ids"]) - sizes.sum() + np.cumsum(sizes)
+        finished = np.array([len(rest) <= room for rest in rests])
+        if self.labels is not None:
+            labels = np.full((len(example["input_ids"]), self.labels.shape[1]), -100)
+            labels[ends[finished] - 1] = self.labels[self.pieces.event[chosen[finished]]]
+            return example | {"labels": labels}
+        if finished[-1]:  # the model should learn where an event ends
+            example = {name: np.append(values, values[-1]) for name, values in example.items()}
+            example["input_ids"][-1] = self.processor.separator_id
+        if any(map(len, heads)):
+            example["labels"] = example["input_ids"].copy()
+            for end, head, body in zip(ends, heads, tokens, strict=True):
+                example["labels"][end - len(body) - len(head) : end - len(body)] = -100
+            if not self.processor.prefix_ids:  # unscored without a head, so unscored with one
+                example["labels"][len(heads[0])] = -100
+        return example
+
+    def _heads(self, chosen: np.ndarray) -> list[np.ndarray]:
+        """Tokens to write before each piece, which are read but never scored."""
+        return [np.empty(0, dtype=np.int64)] * len(chosen)

@@ -4,9 +4,10 @@ These files import only the standard library, torch, transformers and NumPy, and
 This file is not copied: it lets the Auto classes use the installed code.
 """
 
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoProcessor
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForTokenClassification, AutoProcessor
 
 from .configuration_timestamp import TimestampConfig
+from .modeling_events import TimestampForEventLabels
 from .modeling_forecast import ForecastConfig, ForecastTransformer
 from .modeling_timestamp import TimestampForCausalLM
 from .modeling_trust import TrustConfig, TrustTransformer
@@ -17,6 +18,14 @@ for _config in (TimestampConfig, ForecastConfig, TrustConfig):
 AutoModel.register(ForecastConfig, ForecastTransformer, exist_ok=True)
 AutoModel.register(TrustConfig, TrustTransformer, exist_ok=True)
 AutoModelForCausalLM.register(TimestampConfig, TimestampForCausalLM, exist_ok=True)
+AutoModelForTokenClassification.register(TimestampConfig, TimestampForEventLabels, exist_ok=True)
 AutoProcessor.register(TimestampConfig, TimestampProcessor, exist_ok=True)
 
-__all__ = ["ForecastTransformer", "TrustTransformer", "TimestampConfig", "TimestampForCausalLM", "TimestampProcessor"]
+__all__ = [
+    "TimestampForEventLabels",
+    "ForecastTransformer",
+    "TrustTransformer",
+    "TimestampConfig",
+    "TimestampForCausalLM",
+    "TimestampProcessor",
+]

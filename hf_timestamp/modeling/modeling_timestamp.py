@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationMixin
 
-from .channel import TimeChannel, TimestampPreTrainedModel
-from .configuration_timestamp import LEARNED_ROTATION_MODES, ROTATION_MODES, TimestampConfig
-from .injection import cached_length, inject, inject_before_decoder, require_timestamps, shift_after_decoder
-from .rotary import hook_layers
+from .configuration_timestamp import TimestampConfig
+from .injection import cached_length, inject, require_timestamps
+from .wrapper import TimestampWrapper, attach
 
 
 def find_decoder(language_model: Any) -> Any:
@@ -19,17 +18,13 @@ def find_decoder(language_model: Any) -> Any:
     return next(guess for guess in guesses if hasattr(guess, "get_input_embeddings") and guess is not language_model)
 
 
-class TimestampForCausalLM(TimestampPreTrainedModel, GenerationMixin):
+class TimestampForCausalLM(TimestampWrapper, GenerationMixin):
     """A causal LM whose `forward` and `generate` also take `timestamps` and `source_ids`.
 
     The backbone is kept whole, since many families scale or cap their logits after the output head.
     """
 
     base_model_prefix = "language_model"
-    supports_gradient_checkpointing = True
-    accepts_loss_kwargs = True
-    _keep_in_fp32_modules_strict = ["time_channel"]
-    _no_split_modules = ["TimeChannel"]
 
     def __init__(self, config: TimestampConfig, language_model: Any = None) -> None:
         super().__init__(config)
@@ -39,23 +34,12 @@ class TimestampForCausalLM(TimestampPreTrainedModel, GenerationMixin):
             self.generation_config = language_model.generation_config
         self.language_model = language_model
         self._can_compile_fullgraph = language_model._can_compile_fullgraph
-        decoder = self.base_model
-        decoder.time_channel = TimeChannel(config)
-        decoder.register_forward_pre_hook(inject_before_decoder, with_kwargs=True)
-        if config.output_size and decoder.time_channel.projection is not None:
-            decoder.register_forward_hook(shift_after_decoder, with_kwargs=True)
-        if config.mode in ROTATION_MODES:
-            hook_layers(decoder)
+        attach(self.base_model, config)
         self.post_init()
 
     @property
     def base_model(self) -> Any:
         return find_decoder(self.language_model)
-
-    @property
-    def time_channel(self) -> TimeChannel:
-        """The module that holds every added parameter."""
-        return self.base_model.time_channel
 
     def get_decoder(self) -> nn.Module:
         return self.base_model
@@ -75,28 +59,11 @@ class TimestampForCausalLM(TimestampPreTrainedModel, GenerationMixin):
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
         return self.language_model.resize_token_embeddings(*args, **kwargs)
 
-    def initialize_weights(self) -> None:
-        # The backbone goes first: under our "custom code" flag, its modules without direct parameters are skipped.
-        self.language_model.initialize_weights()
-        super().initialize_weights()
-        # Weights mapped from a file lie unaligned, where BLAS rounds differently, and a backbone magnifies that.
-        for parameter in self.time_channel.parameters():
-            parameter.data = parameter.data.clone()
-
     def _supports_default_dynamic_cache(self) -> bool:
         return self.language_model._supports_default_dynamic_cache()
 
     def _supports_logits_to_keep(self) -> bool:
         return self.language_model._supports_logits_to_keep()
-
-    def activation_checkpointing_enable(self, activation_checkpointing_kwargs: Any = None, *a: Any, **k: Any) -> None:
-        if (activation_checkpointing_kwargs or {}).get("use_reentrant") and self.config.mode in LEARNED_ROTATION_MODES:
-            raise ValueError("Reentrant checkpointing cannot train learned angles. Pass use_reentrant=False.")
-        super().activation_checkpointing_enable(activation_checkpointing_kwargs, *a, **k)
-
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
-        # The Trainer resumes by load_state_dict, and would skip any weight saved under its family's legacy name.
-        super().save_pretrained(*args, **{"save_original_format": False, **kwargs})
 
     def forward(
         self,

@@ -175,7 +175,10 @@ class TimestampProcessor(ProcessorMixin):
         fill = {"input_ids": pad_id, "timestamps": UNKNOWN_TIME, "source_ids": UNKNOWN_SOURCE, "labels": -100}
         missing = max(length - len(example["input_ids"]), 0)
         widths = (missing, 0) if side == "left" else (0, missing)
-        return {name: np.pad(values, widths, constant_values=fill.get(name, 0)) for name, values in example.items()}
+        return {
+            name: np.pad(values, [widths] + [(0, 0)] * (values.ndim - 1), constant_values=fill.get(name, 0))
+            for name, values in example.items()
+        }
 
 
 def _truncate(example: Example, max_length: int, side: str, prefix_length: int) -> Example:
