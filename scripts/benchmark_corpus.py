@@ -50,7 +50,7 @@ def write_corpus(path: Path, rows: int) -> None:
 
 def memory_mb(field: str) -> float:
     lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1000
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
 
 
 def measure(path: Path, model: str, rival: bool) -> dict[str, float]:

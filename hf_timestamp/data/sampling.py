@@ -27,7 +27,7 @@ class Pieces:
 
     @classmethod
     def cut(cls, lengths: np.ndarray, times: np.ndarray, streams: np.ndarray, budget: int) -> "Pieces":
-        event, room = np.lexsort((times, streams)), budget - 1
+        event, room = np.lexsort((times, streams)).astype(np.int32), budget - 1
         offset = np.zeros(len(event), dtype=np.int32)
         if lengths.max() > room:
             counts = np.maximum(-(-lengths[event] // room), 1)
@@ -52,8 +52,8 @@ class Pieces:
 
 def consecutive_starts(pieces: Pieces) -> np.ndarray:
     """The first piece of each context, then the number of pieces, when contexts are filled in order."""
-    ends = np.searchsorted(pieces.cost, pieces.cost[:-1] + pieces.budget, side="right") - 1
-    np.minimum(ends, np.repeat(pieces.stream_starts[1:], np.diff(pieces.stream_starts)), out=ends)
+    ends = np.searchsorted(pieces.cost, pieces.cost[:-1] + pieces.budget, side="right").astype(np.int32) - 1
+    np.minimum(ends, np.repeat(pieces.stream_starts[1:].astype(np.int32), np.diff(pieces.stream_starts)), out=ends)
     starts, following = [0], ends.data
     while starts[-1] < len(ends):
         starts.append(following[starts[-1]])

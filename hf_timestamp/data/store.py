@@ -83,6 +83,7 @@ def read_batches(corpus: datasets.Dataset) -> Iterator[pa.Table]:
 
 def column(corpus: datasets.Dataset, name: str) -> pa.ChunkedArray:
     """A copy in memory."""
+    pa.default_memory_pool().release_unused()  # or Arrow would sit on what earlier columns and batches took
     parts = (window.select_columns(name).with_format("arrow")[:][name] for window in windows(corpus))
     return pa.chunked_array([pa.concat_arrays(p.chunks) for p in parts if len(p)], corpus.data.schema.field(name).type)
 

@@ -82,6 +82,7 @@ class TimelineDataset(torch.utils.data.Dataset):
         self.processor, self.sampling, self.dropout, self.seed, self.epoch = processor, sampling, dropout, seed, 0
         self.tokens = tokenize_corpus(corpus, processor)
         self.pieces = Pieces.cut(column(self.tokens, "length").to_numpy(), times, _streams(corpus, times), budget)
+        self.starts = np.arange(len(self.pieces.cost)) if sampling == "single" else consecutive_starts(self.pieces)
         self.times = self.stamps = times[self.pieces.event]
         self.source_ids = np.full(len(self.times), UNKNOWN_SOURCE, dtype=np.int32)
         if "source" in corpus.column_names:
@@ -90,7 +91,6 @@ class TimelineDataset(torch.utils.data.Dataset):
         self.labels = None
         if "labels" in corpus.column_names:
             self.labels = pc.list_flatten(column(corpus, "labels")).to_numpy().reshape(len(times), -1)
-        self.starts = np.arange(len(self.times) + 1) if sampling == "single" else consecutive_starts(self.pieces)
 
     @cached_property
     def _ids(self) -> pa.ChunkedArray:
