@@ -13,7 +13,7 @@ def test_the_demo_runs_when_installed_outside_the_checkout(route, tmp_path):
         return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
 
     run(sys.executable, "-m", "venv", "venv")
-    package = f"hf_timestamp[demo] @ git+{ROOT.as_uri()}"
+    package = f"git+{ROOT.as_uri()}#egg=hf_timestamp[demo]"
     if route == "wheel":
         run("venv/bin/pip", "wheel", "--quiet", "--no-deps", f"git+{ROOT.as_uri()}")
         package = f"{next(tmp_path.glob('*.whl'))}[demo]"
