@@ -20,6 +20,7 @@ from ..data.splits import split_corpus
 from .arms import Arm, Setting, run_arm
 from .finetune import Recipe
 from .metrics import paired_difference
+from .records import read_record, write_record
 
 logger = logging.getLogger(__name__)
 
@@ -78,15 +79,14 @@ class Runs:
             result = run_arm(self.setting, arm, seed, path.with_suffix("") if self.keep_models else None)
             run = json.loads(json.dumps(result | {"model": path.stem if self.keep_models else None}))
             if main:
-                path.with_suffix(".part").write_text(json.dumps(run), encoding="utf-8")
-                path.with_suffix(".part").replace(path)
+                write_record(path, run)
         return run
 
     def _look_up(self, arm: Arm, seed: int) -> list[Any]:
         self.fingerprint = self.fingerprint or _fingerprint(self.setting)
         key = hashlib.sha256(f"{self.fingerprint}{arm}{seed}".encode()).hexdigest()[:16]
         path = self.folder / f"{arm.mode}-{seed}-{key}.json"
-        run = json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
+        run = read_record(path)
         return [path, None if run and self.keep_models and not run["model"] else run]
 
 

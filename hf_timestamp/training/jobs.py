@@ -12,6 +12,8 @@ import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
+from .records import read_record, write_record
+
 SEEDS = range(5)
 TUNING_SEED = 100
 
@@ -21,10 +23,8 @@ def _run_and_keep(function: Callable[..., dict], settings: dict[str, Any], folde
     path = folder / f"{function.__name__}-{key}.json"
     if not path.exists():
         torch.set_num_threads(1)
-        part = path.with_suffix(".part")
-        part.write_text(json.dumps({"settings": settings, "result": function(**settings)}), encoding="utf-8")
-        part.replace(path)
-    return json.loads(path.read_text(encoding="utf-8"))["result"]
+        write_record(path, {"settings": settings, "result": function(**settings)})
+    return read_record(path)["result"]
 
 
 class Runner:

@@ -28,7 +28,7 @@ def measure_input(backbone: Any, encoding_dim: int) -> tuple[int, float]:
 
 @torch.no_grad()
 def measure_output(backbone: Any, encoding_dim: int) -> tuple[int, float]:
-    """The width of the last hidden states, or 0 if no keyword reaches them, and a unit that moves a logit by 1."""
+    """The width of the last hidden states, or 0 if no keyword reaches them, and a unit set by the output head."""
     widths = []
 
     def note(decoder: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> None:

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from .records import UNFINISHED, read_record, write_record
 from .trainer import saved_step
 
 RUN_FILE = "_run.json"  # the underscore keeps the Trainer from uploading it
@@ -15,7 +16,7 @@ def read_run(folder: str | Path) -> dict[str, Any] | None:
     """The settings of the run that made this checkpoint or its parent folder."""
     folder = Path(folder)
     path = (folder.parent if folder.name.startswith("checkpoint-") else folder) / RUN_FILE
-    return json.loads(path.read_text(encoding="utf-8")) if path.is_file() else None
+    return read_record(path)
 
 
 def check_folder(folder: Path, model: str, resume: bool, overwrite: bool) -> None:
@@ -27,7 +28,7 @@ def check_folder(folder: Path, model: str, resume: bool, overwrite: bool) -> Non
     source = Path(model).resolve()
     if source == folder.resolve() or (source.parent == folder.resolve() and source.name.startswith("checkpoint-")):
         raise ValueError(f"{folder} holds the model to start from. Choose another --output-dir.")
-    if not folder.exists() or all(path.name == f"{RUN_FILE}.part" for path in folder.iterdir()) or overwrite:
+    if not folder.exists() or all(path.name == RUN_FILE + UNFINISHED for path in folder.iterdir()) or overwrite:
         return
     if not resume:
         raise ValueError(
@@ -57,6 +58,4 @@ def claim_folder(folder: Path, run: dict[str, Any], resume: bool) -> None:
     if not resume:
         for path in [path for pattern in _STALE for path in folder.glob(pattern)]:
             path.unlink()
-    part = folder / f"{RUN_FILE}.part"
-    part.write_text(json.dumps(run, indent=2), encoding="utf-8")
-    part.replace(folder / RUN_FILE)
+    write_record(folder / RUN_FILE, run)
