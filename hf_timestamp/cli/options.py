@@ -49,6 +49,8 @@ def _run(
     if single:
         _add(group, "resume", "continue the run in the output folder, if there is one", action="store_true")
         _add(group, "overwrite-output-dir", "replace the run in the output folder", action="store_true")
+    sampled = "train on a sample of this many tokens of the vocabulary, which is faster on small models (default: all)"
+    _add(group, "sampled-tokens", sampled, type=int, metavar="N")
     _add(group, "max-eval-contexts", "contexts scored in each split (default: 200)", type=int, default=200, metavar="N")
 
     group = parser.add_argument_group("time channel")
@@ -62,6 +64,7 @@ def _run(
         metavar="PERIOD",
     )
     _add(group, "time-encoding", "the embedding's form (default: fitted)", choices=["fitted", "paper000", "paper002"])
+    _add(group, "lexicon-size", "tokens whose logits follow the time (default: 10000)", type=int, metavar="N")
     _add(group, "angles", "the angles' form (default: fitted)", choices=["fitted", "paper003"])
     _add(group, "min-source-count", 'rarer sources share the "unknown" entry (default: 3)', type=int, metavar="N")
     _add(group, "time-learning-rate", "(default: 0.003)", type=float, metavar="RATE")

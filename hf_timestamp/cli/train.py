@@ -22,7 +22,7 @@ def training_arguments(options: Namespace, defaults: dict[str, Any]) -> Training
 
 
 def read_recipe(options: Namespace) -> Recipe:
-    conversion = given(options, "mode", "cycles", "angles", "min_source_count")
+    conversion = given(options, "mode", "cycles", "lexicon_size", "angles", "min_source_count")
     if options.time_encoding:
         conversion["encoding"] = options.time_encoding
     return Recipe(conversion, **given(options, *(field.name for field in fields(Recipe)[1:])))

@@ -1,5 +1,7 @@
 """The time channel: every parameter that conversion adds, in one module."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -9,6 +11,7 @@ from .clock import UNKNOWN_TIME, distinct
 from .configuration_timestamp import EMBEDDING_MODES, LEARNED_ROTATION_MODES, TimestampConfig
 from .encoding import TimeEncoding
 from .layers import Dense, KeepsFloat32, reset_module
+from .lexicon import Lexicon, Usage
 from .sources import triplet
 
 
@@ -19,8 +22,16 @@ class TimestampPreTrainedModel(PreTrainedModel):
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
 
 
+class Timing(NamedTuple):
+    """What the channel makes of a batch."""
+
+    shift: Tensor | None  # of the first and last hidden states (batch, length, embedding size + output size)
+    offsets: list[Tensor]  # Θ − p·θ (batch, length, pairs) for each kind of layer
+    usage: Usage | None
+
+
 class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
-    """Times and sources in; shifts of the first and last hidden states, and offsets of the RoPE angles out.
+    """Times and sources in; shifts of the hidden states, the RoPE angles and the logits out.
 
     It is a `PreTrainedModel` so that its own initialiser, not the backbone's, sets its starting values. It builds only
     the parts that the mode uses, since DDP refuses unused parameters.
@@ -34,6 +45,7 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
         slots = (0, 1, 2 + self.product)[(self.encoding is not None) + (self.source_table is not None)]
         width = config.embedding_size + config.output_size
         self.projection = Dense(slots * config.encoding_dim, width, bound=0.0) if slots else None
+        self.lexicon = Lexicon(config) if config.lexicon_size else None
         self.angles: SirenAngles | FixedAngles | None = None
         if config.mode in LEARNED_ROTATION_MODES:
             self.angles = SirenAngles(config)
@@ -47,29 +59,26 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
 
     def forward(
         self, timestamps: Tensor, source_ids: Tensor, positions: Tensor, starts: Tensor, thetas: list[Tensor]
-    ) -> tuple[Tensor | None, list[Tensor]]:
+    ) -> Timing:
         """Encodes each distinct event once, and gathers.
 
         Args:
             timestamps, source_ids, positions: int64 (batch, length).
             starts: True at the first token of each example (batch, length).
             thetas: The backbone's frequencies, for each kind of layer.
-
-        Returns:
-            The two shifts side by side (batch, length, embedding size + output size), and Θ − p·θ
-            (batch, length, pairs) for each of `thetas`.
         """
         times, time_index = distinct(timestamps)
         known = times != UNKNOWN_TIME
         times = torch.where(known, times, self.config.origin_us)
         with torch.autocast(times.device.type, enabled=False):
             shift = self._shift(times, known, time_index, source_ids)
+            usage = None if self.lexicon is None else self.lexicon(times, known, time_index)
             if self.angles is None:
-                return shift, []
+                return Timing(shift, [], usage)
             # Attention sees only differences of angles, so one date on every token would cancel. Each example's first
             # token stays undated, and the others read the date against it.
             temporal = nn.functional.embedding(time_index, self.angles(times, known)) * ~starts[..., None]
-            return shift, [self.angles.offset(temporal, positions, theta) for theta in thetas]
+            return Timing(shift, [self.angles.offset(temporal, positions, theta) for theta in thetas], usage)
 
     def _shift(self, times: Tensor, known: Tensor, index: Tensor, source_ids: Tensor) -> Tensor | None:
         if self.projection is None:

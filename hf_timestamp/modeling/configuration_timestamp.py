@@ -1,6 +1,7 @@
 """The settings that a checkpoint carries."""
 
 from dataclasses import field
+from itertools import pairwise
 from typing import Any, ClassVar
 
 from transformers import AutoConfig, PreTrainedConfig
@@ -29,6 +30,7 @@ class TimeConfig(PreTrainedConfig):
         range_us: The microseconds from the first training time to the last.
         cycles_seconds: The periods of the true cycles, which keep turning outside the training range.
         found_cycles_seconds: Those of them that the period search found in the training data, strongest first.
+        knots_us: Times that cut the training events into equal shares, from the first time to the last.
         drift_turns: How often the fastest drift oscillator turns in the training range.
         encoding: The form of the time embedding.
         encoding_dim: The width of the time embedding and of a source embedding.
@@ -43,6 +45,7 @@ class TimeConfig(PreTrainedConfig):
     range_us: int = 1
     cycles_seconds: list[float] = field(default_factory=list)
     found_cycles_seconds: list[float] = field(default_factory=list)
+    knots_us: list[int] = field(default_factory=list)
     drift_turns: float = 40.0
     encoding: str = "fitted"
     encoding_dim: int = 64
@@ -66,6 +69,10 @@ class TimeConfig(PreTrainedConfig):
             )
         super().__post_init__(**kwargs)
 
+    @property
+    def spans_us(self) -> list[list[int]]:
+        return [list(span) for span in pairwise(self.knots_us)]
+
 
 class TimestampConfig(TimeConfig):
     """A language model with a time channel. `add_timestamps` fills this in.
@@ -80,6 +87,9 @@ class TimestampConfig(TimeConfig):
         output_size: The width of its last hidden states; 0 if they cannot be reached.
         embedding_scale, output_scale: The units of the shifts added there, so that one learning rate suits every
             backbone.
+        plain_head: Whether the backbone's logits are one linear layer on those states, neither scaled nor capped.
+        lexicon_size: The number of tokens whose logits follow the time directly.
+        added_spans_us: The stretches of time that later training added, each from its end nearer the first range.
         rope_pairs: The number of angles that the backbone's RoPE turns; 0 if it has none.
         rope_layout: How its RoPE lays those angles out.
     """
@@ -97,6 +107,9 @@ class TimestampConfig(TimeConfig):
     embedding_scale: float = 1.0
     output_size: int = 0
     output_scale: float = 1.0
+    plain_head: bool = False
+    lexicon_size: int = 0
+    added_spans_us: list[list[int]] = field(default_factory=list)
     rope_pairs: int = 0
     rope_layout: str | None = None
 

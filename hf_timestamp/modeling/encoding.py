@@ -8,7 +8,7 @@ from transformers import initialization as init
 
 from .clock import DAY_US, SECOND_US, reduce_phase, to_float64
 from .configuration_timestamp import TimeConfig
-from .layers import Dense, KeepsFloat32, SpectralDense
+from .layers import Dense, KeepsFloat32, Ramps, SpectralDense
 
 PAPER_BANDS = ((-20.0, -10.0), (-10.0, 0.0), (0.0, 6.0), (6.0, 12.0))  # log of radians per second
 PAPER_EPSILON = 1e-8
@@ -19,7 +19,8 @@ class FittedBank(nn.Module):
     """sin(τ·ω + φ) with periods that the corpus can resolve, and τ measured from the middle of its range.
 
     Oscillators come in quadrature pairs. The first pairs sit on the true cycles and run on for ever. The rest describe
-    drift, which says nothing about other years, so they hold their value outside the training range.
+    drift, which says nothing about other years, so they hold their value outside the training range. With knots,
+    drift's clock is half calendar and half a count of the training events, so it resolves the busy years more finely.
     """
 
     period_us: Tensor
@@ -29,6 +30,7 @@ class FittedBank(nn.Module):
         self.config = config
         self.log_frequency = nn.Parameter(torch.empty(config.encoding_dim))
         self.phase = nn.Parameter(torch.empty(config.encoding_dim))
+        self.ramps = Ramps(config.spans_us) if config.knots_us else None
         # Not saved: loading in half precision would cast it to float32. The config gives it back exactly.
         self.register_buffer("period_us", torch.empty(config.encoding_dim, dtype=torch.int64), persistent=False)
 
@@ -54,6 +56,8 @@ class FittedBank(nn.Module):
         first, range_us = self.config.origin_us, self.config.range_us
         is_cycle = torch.arange(len(self.phase), device=times.device) < 2 * len(self.config.cycles_seconds)
         held = drift_times.clamp(first, first + range_us)
+        if self.ramps is not None:
+            held = (held + first + (self.ramps(held).mean(-1) * range_us).long().to(held.device)) // 2
         centred = torch.where(is_cycle, times[..., None], held[..., None]) - (first + range_us // 2)
         return oscillate(self, to_float64(centred) / SECOND_US)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .clock import UNKNOWN_TIME, check_timestamps
+from .lexicon import Usage
 from .rotary import KEYWORD, layer_types, own_rope, turn
 from .sources import UNKNOWN_SOURCE
 
@@ -38,8 +39,11 @@ def count_positions(inputs: dict[str, Any], tokens: Tensor) -> tuple[Tensor, Ten
     return columns, columns
 
 
-def inject(decoder: Any, inputs: dict[str, Any]) -> dict[str, Any]:
-    """Replaces `input_ids`, `timestamps` and `source_ids` with `inputs_embeds` and the turned RoPE."""
+def inject(decoder: Any, inputs: dict[str, Any]) -> tuple[dict[str, Any], Usage | None]:
+    """Replaces `input_ids`, `timestamps` and `source_ids` with `inputs_embeds` and the turned RoPE.
+
+    Also returns what the lexicon adds to the logits.
+    """
     channel = decoder.time_channel  # looked up on each call, because PEFT replaces it
     config, inputs = channel.config, dict(inputs)
     timestamps, source_ids = inputs.pop("timestamps", None), inputs.pop("source_ids", None)
@@ -72,7 +76,8 @@ def inject(decoder: Any, inputs: dict[str, Any]) -> dict[str, Any]:
 
     kinds = layer_types(decoder) if channel.angles is not None else []
     ropes = [own_rope(decoder, kind, positions) for kind in kinds]
-    shift, offsets = channel(timestamps.to(device), source_ids.to(device), positions, starts, [t for _, t in ropes])
+    thetas = [theta for _, theta in ropes]
+    shift, offsets, usage = channel(timestamps.to(device), source_ids.to(device), positions, starts, thetas)
     if shift is not None:
         embeds = (embeds + shift[..., : config.embedding_size].to(device)).to(embeds.dtype)
         if config.output_size:
@@ -83,7 +88,7 @@ def inject(decoder: Any, inputs: dict[str, Any]) -> dict[str, Any]:
             kind: turn(rope, offset, config.rope_layout)
             for kind, (rope, _), offset in zip(kinds, ropes, offsets, strict=True)
         }
-    return inputs
+    return inputs, usage
 
 
 def inject_before_decoder(decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict] | None:
@@ -92,7 +97,7 @@ def inject_before_decoder(decoder: nn.Module, args: tuple, kwargs: dict[str, Any
     if input_ids is None and kwargs.get("timestamps") is None:
         return None  # the wrapper has done it
     named = dict(zip(inspect.signature(decoder.forward).parameters, args, strict=False))
-    return (), inject(decoder, named | kwargs)
+    return (), inject(decoder, named | kwargs)[0]
 
 
 def shift_after_decoder(decoder: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:

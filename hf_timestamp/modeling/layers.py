@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
+from .clock import to_float64
+
 
 class Dense(nn.Linear):
     """A linear layer that starts uniform in ±`bound`: torch's usual start by default, and all zero for 0."""
@@ -35,6 +37,24 @@ class SpectralDense(Dense):
                 projector = projector @ projector
                 projector = projector / projector.trace()
         return nn.functional.linear(input, self.weight * (projector * gram).sum().rsqrt(), self.bias)
+
+
+class Ramps(nn.Module):
+    """For each span (a, b) of microseconds, 0 up to a and 1 from b on, in a straight line: (...) to float64 (..., n)."""
+
+    ends_us: Tensor
+
+    def __init__(self, spans_us: list[list[int]]) -> None:
+        super().__init__()
+        self.spans_us = spans_us
+        self.register_buffer("ends_us", torch.empty(len(spans_us), 2, dtype=torch.int64), persistent=False)
+
+    def reset_parameters(self) -> None:
+        init.copy_(self.ends_us, torch.tensor(self.spans_us))
+
+    def forward(self, times: Tensor) -> Tensor:
+        start, end = self.ends_us.unbind(-1)
+        return (to_float64(times[..., None] - start) / to_float64(end - start)).clamp(0, 1)
 
 
 class KeepsFloat32(nn.Module):

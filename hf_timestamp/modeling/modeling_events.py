@@ -34,10 +34,12 @@ class TimestampForEventLabels(TimestampWrapper):
     @classmethod
     def from_language_model(cls, model: TimestampForCausalLM, labels: Sequence[str]) -> Self:
         """Puts a new head on a converted model's decoder. The two models then share their weights."""
+        decoder = copy.deepcopy(model.base_model, {id(weight): weight for weight in model.parameters()})
         config = copy.copy(model.config)
+        decoder.time_channel.lexicon, config.lexicon_size = None, 0  # it serves only to predict text
         config.id2label, config.label2id = dict(enumerate(labels)), {name: n for n, name in enumerate(labels)}
         config.auto_map = {}
-        labeller = cls(config, model.base_model)
+        labeller = cls(config, decoder)
         labeller.label_head.to(model.device, model.dtype)
         return labeller.train(model.training)
 
@@ -63,7 +65,7 @@ class TimestampForEventLabels(TimestampWrapper):
         }
         inputs = {name: value for name, value in inputs.items() if value is not None}
         inputs |= {"timestamps": timestamps, "source_ids": source_ids, **kwargs, "use_cache": False}
-        logits = self.label_head(self.decoder(**inject(self.decoder, inputs))[0])
+        logits = self.label_head(self.decoder(**inject(self.decoder, inputs)[0])[0])
         if labels is None:
             return TokenClassifierOutput(logits=logits)
         scored = labels != -100

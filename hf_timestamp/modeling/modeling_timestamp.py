@@ -1,13 +1,17 @@
 """One wrapper that gives any causal language model a time channel."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationMixin
+from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.modeling_outputs import CausalLMOutput
 
 from .configuration_timestamp import TimestampConfig
 from .injection import cached_length, inject, require_timestamps
+from .lexicon import Usage
 from .wrapper import TimestampWrapper, attach
 
 
@@ -78,6 +82,7 @@ class TimestampForCausalLM(TimestampWrapper, GenerationMixin):
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor | None = None,
         past_key_values: Any = None,
+        head_loss: Callable[..., Tensor] | None = None,
         **kwargs: Any,
     ) -> Any:
         """The backbone's forward, with time.
@@ -86,6 +91,8 @@ class TimestampForCausalLM(TimestampWrapper, GenerationMixin):
             timestamps: int64 microseconds since 1970 (batch, length). Required unless the mode is `ordinal`.
             source_ids: int64 (batch, length). Without them, every source is "unknown".
             past_key_values: The older name of `cache`.
+            head_loss: Gives the loss from the last hidden states, the head's weight and bias, and the labels. No
+                logits are then built. It needs `config.plain_head`.
         """
         cache = past_key_values if cache is None else cache
         if use_cache is None and cache is None and (self.training or labels is not None):
@@ -103,7 +110,24 @@ class TimestampForCausalLM(TimestampWrapper, GenerationMixin):
             "logits_to_keep": logits_to_keep,
         }
         inputs = {name: value for name, value in inputs.items() if value is not None}
-        return self.language_model(**inject(self.base_model, inputs | kwargs))
+        inputs, usage = inject(self.base_model, inputs | kwargs)
+        if head_loss is not None:
+            labels, head = inputs.pop("labels"), self.get_output_embeddings()
+            parts = self.base_model(**inputs)[0], head.weight
+            return CausalLMOutput(loss=head_loss(*(usage.widen(*parts) if usage else parts), head.bias, labels))
+        return self.language_model(**inputs) if usage is None else self._with_lexicon(inputs, usage)
+
+    def _with_lexicon(self, inputs: dict[str, Any], usage: Usage) -> Any:
+        labels, as_dict = inputs.pop("labels", None), inputs.pop("return_dict", None) is not False
+        output = self.language_model(**inputs, return_dict=True)
+        logits = output["logits"] = usage.add_to(output.logits, inputs.get("logits_to_keep"))
+        if labels is not None:
+            options = {name: inputs[name] for name in ("num_items_in_batch", "shift_labels") if name in inputs}
+            loss = ForCausalLMLoss(logits, labels, logits.shape[-1], **options)
+            if output.get("aux_loss") is not None:  # of a mixture of experts
+                loss = loss + self.config.get_text_config().router_aux_loss_coef * output.aux_loss.to(loss.device)
+            output = type(output)(**{**output, "loss": loss})
+        return output if as_dict else output.to_tuple()
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """New tokens take the last time and source of their row, or their own if the tensors outrun the prompt."""

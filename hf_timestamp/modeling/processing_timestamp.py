@@ -52,6 +52,7 @@ class TimestampProcessor(ProcessorMixin):
         sources: The names that have their own embedding; `sources[i]` has the id i + 1.
         uses_time: Whether a call must give `timestamps`.
         can_pack: Whether the backbone keeps examples apart when they share a row.
+        start_token: Whether the separator also opens the first event, if the tokenizer puts nothing before a text.
     """
 
     tokenizer: Any
@@ -62,9 +63,11 @@ class TimestampProcessor(ProcessorMixin):
         sources: Sequence[str] = (),
         uses_time: bool = True,
         can_pack: bool = False,
+        start_token: bool = False,
         chat_template: Any = None,
     ) -> None:
         self.sources, self.uses_time, self.can_pack = list(sources), uses_time, can_pack
+        self.start_token = start_token
         self._source_ids = {_key(name): number for number, name in enumerate(self.sources, UNKNOWN_SOURCE + 1)}
         super().__init__(tokenizer, chat_template=chat_template)
 
@@ -82,9 +85,9 @@ class TimestampProcessor(ProcessorMixin):
 
     @cached_property
     def prefix_ids(self) -> list[int]:
-        """What the tokenizer puts before a text, such as a BOS token."""
+        """What comes before a text, such as a BOS token."""
         full = self.tokenizer("a", return_special_tokens_mask=True)
-        return full["input_ids"][: full["special_tokens_mask"].index(0)]
+        return full["input_ids"][: full["special_tokens_mask"].index(0)] or [self.separator_id] * self.start_token
 
     def source_ids(self, names: Sequence[Any]) -> np.ndarray:
         ids = [UNKNOWN_SOURCE if is_missing(n) else self._source_ids.get(_key(n), UNKNOWN_SOURCE) for n in names]

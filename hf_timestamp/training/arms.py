@@ -92,13 +92,13 @@ def _summarise(scores: pd.DataFrame, contexts: TimelineDataset, labels: Sequence
     }
 
 
-def run_arm(setting: Setting, arm: Arm, seed: int, model_folder: Path | None) -> dict[str, Any]:
-    """Trains one arm with one seed, and scores it. The seed alone fixes which events come in which order."""
+def train_arm(setting: Setting, arm: Arm, seed: int) -> tuple[TimestampTrainer, dict[str, TimelineDataset]]:
+    """The finished trainer, and the other splits' contexts. The seed alone fixes which events come in which order."""
     recipe, train = setting.recipe, setting.splits["train"]
     conversion: dict[str, Any] = recipe.conversion | {"mode": arm.mode} | ({} if arm.sources else {"sources": []})
     with setting.args.main_process_first(desc="preparing"):
         set_seed(seed)
-        model, processor = add_timestamps(setting.model, corpus=train, **conversion)
+        model, processor = add_timestamps(setting.model, corpus=train, start_token=True, **conversion)
         shared: dict[str, Any] = {"context_length": fit_context(model, recipe.context_length), "seed": seed}
         contexts = _contexts(arm, train, processor, sampling=recipe.sampling, dropout=recipe.time_dropout, **shared)
         scored = {
@@ -110,8 +110,6 @@ def run_arm(setting: Setting, arm: Arm, seed: int, model_folder: Path | None) ->
         for part in (contexts, *scored.values()):
             fullest = np.argsort(np.diff(part.starts))[-20:]
             _fit_prefixes(model, max(len(part[index]["input_ids"]) for index in fullest))
-    added = sum(parameter.numel() for parameter in model.time_channel.parameters())
-    overhead = added / (model.num_parameters() - added)
     if setting.labels:
         model = TimestampForEventLabels.from_language_model(model, setting.labels)
 
@@ -124,17 +122,28 @@ def run_arm(setting: Setting, arm: Arm, seed: int, model_folder: Path | None) ->
             train_dataset=contexts,
             processing_class=processor,
             time_learning_rate=recipe.time_learning_rate,
+            sampled_tokens=recipe.sampled_tokens,
         )
-        seconds = trainer.train().metrics["train_runtime"]
-        if model_folder is not None:
-            trainer.save_model(str(model_folder))
-    text_tokens = trainer.state.epoch * int(contexts.pieces.cost[-1])
+        trainer.train()
+    return trainer, scored
+
+
+def run_arm(setting: Setting, arm: Arm, seed: int, model_folder: Path | None) -> dict[str, Any]:
+    """Trains one arm with one seed, and scores it."""
+    trainer, scored = train_arm(setting, arm, seed)
+    model, logs = trainer.model, trainer.state.log_history
+    if model_folder is not None:
+        trainer.save_model(str(model_folder))
+    if arm.date_format is None:
+        del scored["validation"]  # it serves only to choose the prefix's format
+    added = sum(parameter.numel() for parameter in model.time_channel.parameters())
+    text_tokens = trainer.state.epoch * int(trainer.train_dataset.pieces.cost[-1])
     return {
         "added_parameters": added,
-        "parameter_overhead": overhead,
+        "parameter_overhead": added / (model.num_parameters() - added),
         "text_tokens": round(text_tokens),
-        "text_tokens_per_second": text_tokens / seconds,
-        "lambda": {log["step"]: log["lambda"] for log in trainer.state.log_history if "lambda" in log},
+        "text_tokens_per_second": text_tokens / logs[-1]["train_runtime"],
+        "lambda": {log["step"]: log["lambda"] for log in logs if "lambda" in log},
         "splits": {
             name: _summarise(score_contexts(model, part, setting.max_eval_contexts, 0), part, setting.labels)
             for name, part in scored.items()

@@ -24,18 +24,22 @@ from ..modeling.times import parse_times
 from .fitting import (
     calendar_cycles,
     check_sources,
+    common_tokens,
+    fit_knots,
     fit_range,
     fit_sources,
     parse_cycles,
     search_cycles,
     wording_signals,
 )
-from .measuring import measure_input, measure_output
+from .measuring import has_plain_head, measure_input, measure_output
 from .selfcheck import Probe
 
 logger = logging.getLogger(__name__)
 
 FOUND_CYCLE_GAIN = 8.0
+QUIETING = 0.0
+LEXICON_SIZE = 10_000
 
 
 def is_converted(name_or_path: str | os.PathLike, **hub_kwargs: Any) -> bool:
@@ -65,7 +69,9 @@ def add_timestamps(
     min_source_count: int = 3,
     cycles: Sequence[Any] | None = None,
     encoding: str = "fitted",
-    encoding_dim: int = 64,
+    encoding_dim: int = 32,
+    lexicon_size: int = LEXICON_SIZE,
+    start_token: bool = False,
     angles: str = "fitted",
     dtype: torch.dtype | str = torch.float32,
     **load_kwargs: Any,
@@ -82,6 +88,8 @@ def add_timestamps(
         cycles: Periods as names ("hour", "day", "week", "year"), seconds or timedeltas. By default, those that a
             search finds in the corpus's wording, and day, week and year as far as the corpus can resolve them.
         encoding: "fitted", or the papers' own forms, "paper000" and "paper002".
+        lexicon_size: How many of the corpus's commonest tokens have their logits follow the time directly.
+        start_token: Whether the processor puts the end-of-text token before a text that has no BOS token.
         angles: "fitted", or "paper003".
         dtype: The backbone's. The time channel is always float32.
         load_kwargs: Passed to `AutoModelForCausalLM.from_pretrained`.
@@ -112,6 +120,7 @@ def add_timestamps(
         origin_us=origin_us,
         range_us=range_us,
         cycles_seconds=calendar_cycles(range_us, times) if cycles is None else parse_cycles(cycles),
+        knots_us=[] if times is None else fit_knots(times, origin_us, origin_us + range_us),
         encoding=encoding,
         encoding_dim=encoding_dim,
         angles=angles,
@@ -125,17 +134,20 @@ def add_timestamps(
     tokenizer = AutoTokenizer.from_pretrained(
         name_or_path, padding_side="left", clean_up_tokenization_spaces=False, **hub
     )
-    processor = TimestampProcessor(tokenizer, sources, config.uses_time, chat_template=tokenizer.chat_template)
+    processor = TimestampProcessor(
+        tokenizer, sources, config.uses_time, start_token=start_token, chat_template=tokenizer.chat_template
+    )
     embeds = mode in EMBEDDING_MODES and encoding == "fitted"
     if corpus is not None and cycles is None and (embeds or (mode in LEARNED_ROTATION_MODES and angles == "fitted")):
         found = search_cycles(*wording_signals(corpus, processor), encoding_dim, config.cycles_seconds)
         config.found_cycles_seconds, config.cycles_seconds = found, list(dict.fromkeys(found + config.cycles_seconds))
     backbone = AutoModelForCausalLM.from_pretrained(name_or_path, dtype=dtype, **load_kwargs)
-    model, processor.can_pack = wrap(backbone, config)
+    tokens = common_tokens(corpus, processor, lexicon_size) if embeds and corpus is not None else ()
+    model, processor.can_pack = wrap(backbone, config, tokens)
     return model, processor
 
 
-def wrap(backbone: Any, config: TimestampConfig) -> tuple[TimestampForCausalLM, bool]:
+def wrap(backbone: Any, config: TimestampConfig, tokens: Any = ()) -> tuple[TimestampForCausalLM, bool]:
     """Completes `config` from the backbone, wraps it and checks the result. Also says whether examples can pack."""
     probe = Probe(backbone.eval(), config)
     config._attn_implementation = backbone.config._attn_implementation
@@ -143,6 +155,8 @@ def wrap(backbone: Any, config: TimestampConfig) -> tuple[TimestampForCausalLM, 
     config.text_config.name_or_path = ""  # it would put a local path into every checkpoint
     config.embedding_size, config.embedding_scale = measure_input(backbone, config.encoding_dim)
     config.output_size, config.output_scale = measure_output(backbone, config.encoding_dim)
+    config.plain_head = has_plain_head(backbone)
+    config.lexicon_size = len(tokens) if config.plain_head else 0
     config.rope_pairs, config.rope_layout = probe_rope(find_decoder(backbone))
     if config.mode in ROTATION_MODES and not config.rope_pairs:
         raise ValueError(
@@ -153,5 +167,11 @@ def wrap(backbone: Any, config: TimestampConfig) -> tuple[TimestampForCausalLM, 
     if (encoding := model.time_channel.encoding) is not None:
         # A cycle that the search found is known to matter, so it starts louder than the oscillators that only might.
         encoding.periodic_norm.weight.data[: 2 * len(config.found_cycles_seconds)] = FOUND_CYCLE_GAIN
+        if config.encoding == "fitted":
+            loudness = (encoding.bank.period_us / config.range_us).clamp(1 / config.drift_turns, 1) ** QUIETING
+            found = 2 * len(config.found_cycles_seconds)
+            encoding.periodic_norm.weight.data[found:] = loudness[found:]
+    if (lexicon := model.time_channel.lexicon) is not None:
+        lexicon.tokens.copy_(torch.as_tensor(tokens))
     model.time_channel.to(backbone.get_input_embeddings().weight.device)
     return model, probe.check(model)

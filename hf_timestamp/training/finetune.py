@@ -50,6 +50,7 @@ class Recipe:
     sampling: str = "consecutive"
     time_dropout: float = 0.1
     time_learning_rate: float = TIME_LEARNING_RATE
+    sampled_tokens: int = 0
     heldout_fraction: float = 0.05
     future_fraction: float = 0.05
 
@@ -61,7 +62,7 @@ def _times_digest(corpus: datasets.Dataset) -> str:
 
 def _start(name: str, recipe: Recipe, train: datasets.Dataset) -> tuple[TimestampForCausalLM, TimestampProcessor]:
     if not is_converted(name):
-        return add_timestamps(name, corpus=train, **recipe.conversion)
+        return add_timestamps(name, corpus=train, start_token=True, **recipe.conversion)
     model, processor = load_checkpoint(name, dtype=torch.float32)
     if fixed := [key for key, value in recipe.conversion.items() if getattr(model.config, key, None) != value]:
         raise ValueError(f"{name} is already converted, so its {', '.join(fixed)} cannot be changed.")
@@ -111,6 +112,7 @@ def finetune(
         eval_dataset=validation,
         processing_class=processor,
         time_learning_rate=recipe.time_learning_rate,
+        sampled_tokens=recipe.sampled_tokens,
     )
     trainer.accelerator.wait_for_everyone()  # every process has checked the folder before one of them writes to it
     if args.should_save:

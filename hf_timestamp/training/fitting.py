@@ -9,6 +9,7 @@ import datasets
 import numpy as np
 
 from ..data.store import corpus_labels, corpus_times, windows
+from ..data.timelines import tokenize_corpus
 from ..modeling import TimestampProcessor
 from ..modeling.clock import CYCLE_SECONDS, SECOND_US, UNKNOWN_TIME
 from ..modeling.instants import format_period, format_time
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 MAX_SOURCES = 1_000_000
 DEFAULT_CYCLES = ("day", "week", "year")
 MAX_FOUND_CYCLES = 8
+SPANS = 11
 SEARCH_EVENTS, SEARCH_CHARACTERS, SEARCH_CHANNELS = 30_000, 1000, 64
 
 
@@ -33,6 +35,22 @@ def fit_range(times: np.ndarray) -> tuple[int, int]:
             "anything about time. Check the time column."
         )
     return int(known.min()), int(known.max() - known.min())
+
+
+def fit_knots(times: np.ndarray, first_us: int, last_us: int) -> list[int]:
+    """Both ends, and between them the times that cut the events into `SPANS` equal shares."""
+    inside = times[(times >= first_us) & (times <= last_us)]
+    cuts = np.quantile(inside, np.arange(1, SPANS) / SPANS, method="lower").tolist() if len(inside) else []
+    return sorted({first_us, *cuts, last_us})
+
+
+def common_tokens(corpus: datasets.Dataset, processor: TimestampProcessor, limit: int) -> np.ndarray:
+    """The ids of the corpus's most frequent tokens, in ascending order."""
+    counts = np.zeros(len(processor.tokenizer), dtype=np.int64)
+    for chunk in tokenize_corpus(corpus, processor).data.column("input_ids").chunks:
+        counts += np.bincount(chunk.flatten().to_numpy(), minlength=len(counts))
+    counts[processor.separator_id] += len(corpus)
+    return np.sort(np.argsort(-counts, kind="stable")[: min(limit, np.count_nonzero(counts))])
 
 
 def calendar_cycles(range_us: int, times: np.ndarray | None = None) -> list[float]:

@@ -27,6 +27,21 @@ def measure_input(backbone: Any, encoding_dim: int) -> tuple[int, float]:
 
 
 @torch.no_grad()
+def has_plain_head(backbone: Any) -> bool:
+    """Whether the logits are the output head's own. The states are magnified, so that a soft cap shows."""
+    head, seen = backbone.get_output_embeddings(), []
+
+    def magnify(decoder: Any, args: tuple, output: Any) -> None:
+        seen.append(output[0].mul_(100).clone())
+
+    with find_decoder(backbone).register_forward_hook(magnify):
+        logits = backbone(input_ids=sample_ids(backbone, 2)).logits
+    if type(head) is not torch.nn.Linear or len(seen) != 1 or seen[0].shape != (1, 2, head.in_features):
+        return False
+    return torch.equal(head(seen[0].to(backbone.dtype)).float().cpu(), logits.float().cpu())
+
+
+@torch.no_grad()
 def measure_output(backbone: Any, encoding_dim: int) -> tuple[int, float]:
     """The width of the last hidden states, or 0 if no keyword reaches them, and a unit set by the output head."""
     widths = []

@@ -6,11 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import ProgressCallback, Trainer, TrainerCallback
 
 from ..data.collator import TimestampCollator
+from .loss import head_loss
 
 TIME_LEARNING_RATE = 3e-3
+# Most of the lexicon's tokens come up in few batches, so they take long steps. Adam's epsilon is about the gradient of
+# one occurrence, or a token that never came would fall as fast as one that came rises.
+LEXICON_RATE_FACTOR, LEXICON_EPSILON = 20, 3e-4
 
 
 class _SetEpoch(TrainerCallback):
@@ -40,11 +45,17 @@ class TimestampTrainer(Trainer):
 
     It stops on a non-finite loss, and resumes from the last checkpoint that was saved whole. With a processor as
     `processing_class`, the collator defaults to `TimestampCollator`.
+
+    Args:
+        sampled_tokens: If not 0, each step's softmax covers the batch's own tokens and a sample of this many others.
+            Evaluation always covers the whole vocabulary.
     """
 
     model: Any
 
-    def __init__(self, *args: Any, time_learning_rate: float = TIME_LEARNING_RATE, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, time_learning_rate: float = TIME_LEARNING_RATE, sampled_tokens: int = 0, **kwargs: Any
+    ) -> None:
         if kwargs.get("data_collator") is None and hasattr(kwargs.get("processing_class"), "can_pack"):
             kwargs["data_collator"] = TimestampCollator(kwargs["processing_class"])
         super().__init__(*args, **kwargs)
@@ -52,20 +63,46 @@ class TimestampTrainer(Trainer):
             raise ValueError("Liger's kernels give RoPE angles no gradient. Leave use_liger_kernel off.")
         if self.args.label_smoothing_factor:
             raise ValueError("The Trainer's label smoothing would not shift this model's labels. Leave it at 0.")
-        self.time_learning_rate = time_learning_rate
+        if sampled_tokens < 0 or (sampled_tokens and not self._fuses_head()):
+            raise ValueError(
+                f"sampled_tokens is {sampled_tokens}. It must not be negative, and it needs a causal model whose logits "
+                "come from one linear layer, without FSDP or DeepSpeed."
+            )
+        self.time_learning_rate, self.sampled_tokens = time_learning_rate, sampled_tokens
         if hasattr(self.train_dataset, "set_epoch"):
             self.add_callback(_SetEpoch(self.train_dataset))
+
+    def _fuses_head(self) -> bool:
+        """Whether the loss can be taken from the hidden states, with no logits built."""
+        config, head = self.model.config, self.model.get_output_embeddings()
+        spread = self.is_fsdp_enabled or self.is_deepspeed_enabled or self.is_model_parallel or self.args.n_gpu > 1
+        own_loss = self.compute_loss_func or getattr(config.get_text_config(), "output_router_logits", False)
+        return config.plain_head and type(head) is torch.nn.Linear and not spread and not own_loss
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if not return_outputs and "labels" in inputs and "shift_labels" not in inputs and self._fuses_head():
+
+            def mean_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
+                count = (labels[:, 1:] != -100).sum() if num_items_in_batch is None else num_items_in_batch
+                return head_loss(hidden, weight, bias, labels, self.sampled_tokens * model.training) / count
+
+            inputs = {**inputs, "head_loss": mean_loss}
+        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
     def create_optimizer(self, model: Any = None) -> Any:
         if self.optimizer is None:
             optimizer = super().create_optimizer(model)
             named = (self.model if model is None else model).named_parameters()
-            timed = {id(p): p for name, p in named if "time_channel." in name and p.requires_grad}
+            timed = {p: ".lexicon." in name for name, p in named if "time_channel." in name and p.requires_grad}
             for group in optimizer.param_groups:
-                group["params"] = [p for p in group["params"] if id(p) not in timed]
-            if timed:
-                group = {"params": list(timed.values()), "lr": self.time_learning_rate, "weight_decay": 0.0}
-                optimizer.add_param_group(group)
+                group["params"] = [p for p in group["params"] if p not in timed]
+            lexicon = {"lr": LEXICON_RATE_FACTOR * self.time_learning_rate}
+            lexicon |= {"eps": LEXICON_EPSILON} if isinstance(optimizer.defaults.get("eps"), float) else {}
+            for in_lexicon, settings in enumerate([{"lr": self.time_learning_rate}, lexicon]):
+                if params := [p for p in timed if timed[p] == in_lexicon]:
+                    optimizer.add_param_group({"params": params, "weight_decay": 0.0} | settings)
         return self.optimizer
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +116,7 @@ class TimestampTrainer(Trainer):
         else:
             super()._run_epoch(*args, **kwargs)
 
-    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().training_step(*args, **kwargs)
         if not self.accelerator.reduce(loss).isfinite():  # reduced, so that every process stops
             self._stop(f"The loss is not finite ({loss.item()}) at step {self.state.global_step + 1}")
@@ -91,10 +128,12 @@ class TimestampTrainer(Trainer):
         super().save_model(*args, **kwargs)
 
     def _clip_grad_norm(self, model: Any) -> Any:
-        if self.model.config.encoding == "fitted":
+        if self.is_fsdp_enabled and not self.accelerator.is_fsdp2:  # the first FSDP can clip only all its parameters
             return super()._clip_grad_norm(model)
         # In the papers' banks a frequency's gradient can be 1e13. Counted in the norm, it would scale all others to 0.
-        others = [p for name, p in model.named_parameters() if "time_channel.encoding.bank." not in name]
+        # The lexicon's must keep its size, to which its epsilon is set.
+        spared = ".lexicon." if self.model.config.encoding == "fitted" else ".encoding.bank."
+        others = [p for name, p in model.named_parameters() if not ("time_channel." in name and spared in name)]
         return self.accelerator.clip_grad_norm_(others, self.args.max_grad_norm)
 
     def _stop(self, problem: str) -> None:

@@ -1,0 +1,96 @@
+"""The output head and its cross-entropy in one step, which never holds all the logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# On a CPU, a tile of logits stays in the core's cache between the product that makes it and the steps that use it.
+CPU_TILE, DEVICE_TILE = (512, 512), (2048, 32768)
+PROPOSAL_ROWS = 32
+
+
+class _TiledLoss(torch.autograd.Function):
+    """Σ −log softmax(h·Wᵀ + b)[target]. The gradients are worked out on the way, so no logit is computed twice."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+        rows, columns = CPU_TILE if hidden.is_cpu else DEVICE_TILE
+        tiles = [slice(start, start + columns) for start in range(0, len(weight), columns)]
+        d_hidden, d_weight, d_bias = (
+            torch.zeros_like(value, dtype=torch.float32) if needed and value is not None else None
+            for value, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        )
+        store = hidden.new_empty(len(tiles), min(rows, len(hidden)) * min(columns, len(weight)), dtype=torch.float32)
+        total = store.new_zeros(())
+        for start in range(0, len(hidden), rows):
+            block = slice(start, start + rows)
+            h, exps, peaks, sums = hidden[block], [], [], []
+            for tile, memory in zip(tiles, store, strict=True):
+                logits = memory[: len(h) * len(weight[tile])].view(len(h), -1)
+                _product(h, weight[tile].T, logits)
+                if bias is not None:
+                    logits += bias[tile]
+                peaks.append(logits.amax(-1, keepdim=True))
+                exps.append(logits.sub_(peaks[-1]).exp_())
+                sums.append(logits.sum(-1, keepdim=True))
+            log_z = (torch.stack(peaks) + torch.stack(sums).log()).logsumexp(0)
+            total += (log_z[:, 0] - (h.float() * weight[targets[block]].float()).sum(-1)).sum()
+            for tile, exp, share in zip(tiles, exps, (torch.stack(peaks) - log_z).exp(), strict=True):
+                # The probabilities are exp × share; the share goes on the narrow side of each product.
+                exp = exp.to(h.dtype)
+                if d_hidden is not None:
+                    d_hidden[block].addcmul_(exp @ weight[tile], share)
+                if d_weight is not None:
+                    d_weight[tile] += exp.T @ (h * share).to(h.dtype)
+                if d_bias is not None:
+                    d_bias[tile] += exp.T.float() @ share[:, 0]
+        if d_hidden is not None:
+            d_hidden -= weight[targets]
+        if d_weight is not None:
+            d_weight.index_add_(0, targets, hidden.float(), alpha=-1)
+        if d_bias is not None:
+            d_bias -= torch.bincount(targets, minlength=len(weight))
+        ctx.save_for_backward(d_hidden, d_weight, d_bias)
+        return total if bias is None else total - bias[targets].sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return (*(None if saved is None else saved * grad for saved in ctx.saved_tensors), None)
+
+
+def _product(left: Tensor, right: Tensor, out: Tensor) -> None:
+    if left.dtype == out.dtype:
+        torch.mm(left, right, out=out)
+    else:
+        out.copy_(left @ right)
+
+
+@torch.no_grad()
+def _sample_tokens(hidden: Tensor, weight: Tensor, targets: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The targets and about `count` other tokens, sorted, with the chance that each had of being drawn."""
+    likely = (hidden[:: len(hidden) // PROPOSAL_ROWS + 1].to(weight) @ weight.T).float().softmax(-1).mean(0).sqrt()
+    likely[targets] = 0
+    chances = (likely * (count / likely.sum().clamp(min=1e-30))).clamp(max=1).index_fill(0, targets, 1)
+    tokens = torch.bernoulli(chances).nonzero()[:, 0]
+    return tokens, chances[tokens]
+
+
+def head_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, sampled_tokens: int = 0) -> Tensor:
+    """The summed cross-entropy of each next token under a linear head.
+
+    Args:
+        hidden, labels: (batch, length, width) and (batch, length), with -100 where a token is not scored.
+        sampled_tokens: If not 0, the softmax runs over the targets and about this many other tokens. Each of those
+            counts for 1 / its chance of being drawn, so the softmax's denominator is right on average.
+    """
+    scored = labels[:, 1:] != -100
+    hidden, targets = hidden[:, :-1][scored], labels[:, 1:][scored]
+    if sampled_tokens and len(targets):
+        tokens, chances = _sample_tokens(hidden, weight, targets, sampled_tokens)
+        weight, targets = weight.index_select(0, tokens), torch.searchsorted(tokens, targets)
+        bias = -chances.log() if bias is None else bias[tokens] - chances.log()
+    kind = hidden.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    with torch.autocast(kind, enabled=False):
+        return _TiledLoss.apply(hidden.to(dtype), weight.to(dtype), bias, targets)

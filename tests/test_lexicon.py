@@ -1,0 +1,117 @@
+"""The lexicon, and the loss that builds no logits."""
+
+import copy
+
+import pytest
+import torch
+from helpers import add_timestamps_with_weights, close, gap, posts, save_backbone, us
+from test_training import arguments, trainer_for
+from transformers import AutoModelForCausalLM
+
+from hf_timestamp import UNKNOWN_TIME, TimestampForEventLabels, add_timestamps, load_corpus
+from hf_timestamp.training import loss
+
+
+@pytest.fixture(scope="module")
+def corpus():
+    return load_corpus(posts(), source="author")
+
+
+def test_it_holds_the_commonest_tokens_and_moves_only_their_logits(backbone):
+    corpus = load_corpus(posts().assign(body="aaabbc"))
+    model, processor = add_timestamps(backbone(), corpus=corpus, lexicon_size=2)
+    inputs = processor("abc", "2015", return_tensors="pt")
+    before = model(**inputs).logits
+    model.time_channel.lexicon.weight.data.normal_()
+    moved = (model(**inputs).logits != before).any(dim=1)[0].nonzero()[:, 0]
+    assert processor.decode(moved) == "ab"
+
+
+def test_it_is_a_broken_line_that_holds_still_outside_the_range(convert, corpus):
+    model, _ = convert("embedding", corpus=corpus, time_range=None)
+    knots = model.config.knots_us
+    times = torch.tensor([us("1900"), knots[0], knots[3], (knots[3] + knots[4]) // 2, knots[4], knots[-1], us("2100")])
+    times = torch.cat([times, torch.tensor([UNKNOWN_TIME])])
+    features = model.time_channel.lexicon(times, times != UNKNOWN_TIME, torch.arange(8)).features
+    close(features[[0, 3, 6]], torch.stack([features[1], (features[2] + features[4]) / 2, features[5]]))
+    assert (features[4] - features[2]).round().tolist() == [0] * 4 + [1] + [0] * 7
+    assert features[7].tolist() == [1] + [0] * 11
+
+
+def test_it_reaches_generation_labels_and_checkpoints(convert, corpus, tmp_path):
+    model, processor = convert(corpus=corpus)
+    inputs = processor([["ab", "xy"]], [["2003", "2015"]], return_tensors="pt")
+    output = model(**inputs, labels=inputs.input_ids)
+    close(output.loss, torch.nn.functional.cross_entropy(output.logits[0, :-1], inputs.input_ids[0, 1:]))
+    close(model(**inputs, labels=inputs.input_ids, return_dict=False)[:2], (output.loss, output.logits))
+    close(model(**inputs, logits_to_keep=torch.tensor([1, 4])).logits, output.logits[:, [1, 4]])
+    generated = model.generate(**inputs, max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
+    close(generated.logits[0], output.logits[:, -1])
+    model.save_pretrained(tmp_path)
+    close(AutoModelForCausalLM.from_pretrained(tmp_path)(**inputs).logits, output.logits)
+    assert TimestampForEventLabels.from_language_model(model, ["y"]).time_channel.lexicon is None
+    model.time_channel.lexicon.weight.data.zero_()
+    assert gap(model(**inputs).logits, output.logits) > 0.05
+
+
+def test_the_experts_balancing_loss_is_kept(convert, corpus):
+    model, processor = convert(corpus=corpus, family="mixtral")
+    inputs = processor("abc", "2003", return_tensors="pt")
+    plain, routed = (model(**inputs, labels=inputs.input_ids, output_router_logits=flag) for flag in (False, True))
+    close(routed.loss - plain.loss, model.config.text_config.router_aux_loss_coef * routed.aux_loss, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "plain"),
+    [("llama", {}, True), ("cohere", {}, False), ("gemma3_text", {"final_logit_softcapping": 30.0}, False)],
+)
+def test_each_step_matches_the_plain_loss(corpus, tmp_path, family, settings, plain):
+    save_backbone(family, tmp_path, **settings)
+    model, processor = add_timestamps_with_weights(tmp_path, "both", corpus=corpus)
+    assert (model.config.plain_head, model.config.lexicon_size > 0) == (plain, plain)
+    reference = copy.deepcopy(model)
+    reference.config.plain_head = False
+    logs = []
+    for candidate in (model, reference):
+        trainer = trainer_for(candidate, processor, corpus, arguments(tmp_path, gradient_accumulation_steps=2))
+        trainer.train()
+        logs.append([[log["loss"], log["grad_norm"]] for log in trainer.state.log_history[:-1]])
+    torch.testing.assert_close(*map(torch.tensor, logs), rtol=1e-3, atol=0)
+
+
+def head_case():
+    torch.manual_seed(0)
+    labels = torch.randint(300, (3, 10)).masked_fill(torch.rand(3, 10) < 0.2, -100)
+    return [torch.randn(shape, requires_grad=True) for shape in ((3, 10, 4), (300, 4), (300,))], labels
+
+
+@pytest.mark.parametrize(("autocast", "tolerance"), [(False, 1e-4), (True, 0.1)])
+def test_tiles_give_the_plain_loss_and_gradients(monkeypatch, autocast, tolerance):
+    monkeypatch.setattr(loss, "CPU_TILE", (7, 64))
+    parts, labels = head_case()
+    logits = torch.nn.functional.linear(*parts)[:, :-1].transpose(1, 2)
+    expected = torch.nn.functional.cross_entropy(logits, labels[:, 1:], reduction="sum")
+    with torch.autocast("cpu", enabled=autocast):
+        found = loss.head_loss(*parts, labels)
+    close(found, expected, 3 * tolerance)
+    close(torch.autograd.grad(found, parts), torch.autograd.grad(expected, parts), tolerance)
+
+
+def test_a_sampled_softmax_is_right_on_average():
+    parts, labels = head_case()
+    draws = torch.stack([loss.head_loss(*parts, labels, sampled_tokens=100) for _ in range(100)])
+    assert draws.std() > 0
+    assert draws.mean().item() == pytest.approx(loss.head_loss(*parts, labels).item(), rel=0.01)
+
+
+def test_sampling_is_refused_where_it_would_be_ignored(convert, corpus, tmp_path):
+    with pytest.raises(ValueError, match="sampled_tokens is 50"):
+        trainer_for(*convert(family="cohere"), corpus, arguments(tmp_path), sampled_tokens=50)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+def test_a_start_token_opens_a_text_that_has_no_bos(convert, tmp_path, family):
+    _, processor = convert(family=family, start_token=True)
+    processor.save_pretrained(tmp_path)
+    ids = type(processor).from_pretrained(tmp_path)("ab", "2003").input_ids[0]
+    assert processor.decode(ids) == {"llama": "<s>ab", "gpt_neox": "</s>ab"}[family]
