@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from .analysis.spectrum import inspect_model as inspect_model
     from .data.collator import TimestampCollator as TimestampCollator
+    from .data.collator import TimestampPaddingCollator as TimestampPaddingCollator
     from .data.corpus import load_corpus as load_corpus
     from .data.splits import split_corpus as split_corpus
     from .data.timelines import TimelineDataset as TimelineDataset
@@ -15,17 +16,24 @@ if TYPE_CHECKING:
     from .modeling import TimestampConfig as TimestampConfig
     from .modeling import TimestampForCausalLM as TimestampForCausalLM
     from .modeling import TimestampForEventLabels as TimestampForEventLabels
+    from .modeling import TimestampForMaskedLM as TimestampForMaskedLM
+    from .modeling import TimestampForSequenceClassification as TimestampForSequenceClassification
+    from .modeling import TimestampModel as TimestampModel
     from .modeling import TimestampProcessor as TimestampProcessor
     from .modeling import TrustTransformer as TrustTransformer
     from .modeling.clock import UNKNOWN_TIME as UNKNOWN_TIME
+    from .modeling.pipeline_timestamp import TimestampPipeline as TimestampPipeline
     from .series.forecast import forecast as forecast
     from .series.trust import combine_sources as combine_sources
     from .series.trust import source_weights as source_weights
     from .training.conversion import add_timestamps as add_timestamps
     from .training.evaluation import evaluate as evaluate
+    from .training.growth import extend_timestamps as extend_timestamps
     from .training.periods import find_periods as find_periods
+    from .training.publishing import push_checkpoint as push_checkpoint
     from .training.series import fit_forecaster as fit_forecaster
     from .training.series import fit_trust as fit_trust
+    from .training.sharding import shard_time_channel as shard_time_channel
     from .training.trainer import TimestampTrainer as TimestampTrainer
 
 # Imported on first use, so that `hf-timestamp --help` does not wait for torch.
@@ -51,6 +59,14 @@ _MODULES = {
     "fit_forecaster": "training.series",
     "fit_trust": "training.series",
     "find_periods": "training.periods",
+    "TimestampPaddingCollator": "data.collator",
+    "TimestampForMaskedLM": "modeling",
+    "TimestampForSequenceClassification": "modeling",
+    "TimestampModel": "modeling",
+    "TimestampPipeline": "modeling.pipeline_timestamp",
+    "extend_timestamps": "training.growth",
+    "push_checkpoint": "training.publishing",
+    "shard_time_channel": "training.sharding",
 }
 __all__ = list(_MODULES)
 

@@ -18,6 +18,11 @@ MODES = ("ordinal", "embedding", "fixed_rotation", "rotation", "both")
 TIME_MODES = MODES[1:]
 RANGE = ("2000-01-01", "2020-01-01")
 
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<s>{{ message.role }}\n{{ message.content | trim }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 LLAMA = SIZES | {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 256}
 FAMILIES = {

@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import MODES, close, gap, us
 from test_model import CASES, ROWS, row
-from transformers import TextIteratorStreamer
+from transformers import AutoModelForCausalLM, TextIteratorStreamer
 
 SETTINGS = {"max_new_tokens": 6, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
 
@@ -40,6 +40,14 @@ def test_other_decoding_paths_keep_each_tokens_time(convert, options):
     model, processor = convert()
     inputs = processor([["abab", "abab", "ab"]], [["2001", "2008", "2016"]], "ann", return_tensors="pt")
     close(generated(model, inputs, **options), generated(model, inputs))
+
+
+@pytest.mark.parametrize("dated", [True, False])
+def test_assisted_decoding_gives_the_models_own_tokens(convert, backbone, dated):
+    model, processor = convert()
+    assistant = convert("embedding")[0] if dated else AutoModelForCausalLM.from_pretrained(backbone())
+    inputs = processor([["abab", "ab"]], [["2001", "2016"]], "ann", return_tensors="pt")
+    close(generated(model, inputs, assistant_model=assistant), generated(model, inputs))
 
 
 @pytest.mark.parametrize("mode", ["embedding", "rotation"])

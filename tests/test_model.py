@@ -4,15 +4,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import MODES, TIME_MODES, close, gap
+from helpers import MODES, TIME_MODES, close, gap, posts
+from transformers.utils import is_flash_attn_2_available
 
-from hf_timestamp import TimestampCollator
+from hf_timestamp import TimestampCollator, TimestampForCausalLM, load_corpus
+from hf_timestamp.modeling.injection import CACHE
 
 ROWS = {
     "text": [["first event", "second"], "short", ["a", "bb", "a third one"]],
     "timestamps": [["2001-01-01", "2003-05-06T07:00"], "2011-11-11", ["2004", None, "2019"]],
     "sources": [["ann", "bo"], "bo", "nobody"],
 }
+NEEDS_FLASH = pytest.mark.skipif(not is_flash_attn_2_available(), reason="needs flash-attn and a GPU")
 CASES = [("llama", mode) for mode in MODES] + [("gpt_neox", "both"), ("gemma3_text", "both")]
 CASES += [("gpt2", "embedding"), ("bloom", "embedding")]
 
@@ -121,7 +124,7 @@ def test_a_cache_is_taken_under_either_name(convert, name):
     model, processor = convert()
     inputs = row(processor, 0, return_tensors="pt")
     del inputs["attention_mask"]
-    cache = model(**{key: value[:, :8] for key, value in inputs.items()}).cache
+    cache = model(**{key: value[:, :8] for key, value in inputs.items()})[CACHE]
     rest = model(**{key: value[:, 8:] for key, value in inputs.items()}, **{name: cache})
     close(rest.logits, model(**inputs).logits[:, 8:])
 
@@ -171,10 +174,12 @@ def test_checkpointing_gives_the_same_gradients(convert):
     model, processor = convert()
     inputs, parameters = processor(**ROWS, return_tensors="pt"), list(model.time_channel.parameters())
     plain = torch.autograd.grad(model.train()(**inputs, labels=inputs["input_ids"]).loss, parameters)
-    model.activation_checkpointing_enable()
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    enable()
     close(torch.autograd.grad(model(**inputs, labels=inputs["input_ids"]).loss, parameters), plain, 1e-6)
+    enable({"use_reentrant": True})
     with pytest.raises(ValueError, match="use_reentrant=False"):
-        model.activation_checkpointing_enable({"use_reentrant": True})
+        model(**inputs)
 
 
 def test_copies_and_threads_share_no_state(convert):
@@ -191,10 +196,32 @@ def test_copies_and_threads_share_no_state(convert):
 
 
 def test_the_forward_pass_compiles_as_one_graph(convert):
-    model, processor = convert()
+    model, processor = convert(corpus=load_corpus(posts()))
     inputs = processor(**ROWS, return_tensors="pt")
     with torch.no_grad():
         close(torch.compile(model, fullgraph=True, backend="eager")(**inputs).logits, model(**inputs).logits)
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa", pytest.param("flash_attention_2", marks=NEEDS_FLASH)])
+def test_each_attention_kernel_gives_the_same_logits(convert, tmp_path, attention):
+    model, processor = convert()
+    model.save_pretrained(tmp_path)
+    device, dtype, tolerance = ("cuda", torch.float16, 0.1) if "flash" in attention else ("cpu", torch.float32, 1e-4)
+    loaded = TimestampForCausalLM.from_pretrained(tmp_path, attn_implementation=attention, dtype=dtype).to(device)
+    assert loaded.config.text_config._attn_implementation == attention
+    inputs = processor(**ROWS, return_tensors="pt")
+    expected, real = model(**inputs).logits, inputs["attention_mask"].bool()
+    close(loaded(**inputs.to(device)).logits.float().cpu()[real], expected[real], tolerance)
+
+
+@pytest.mark.parametrize("offloaded", ["layers.1", "time_channel"])
+def test_a_device_map_with_offloading_keeps_time(convert, tmp_path, offloaded):
+    model, processor = convert(family="gpt_neox", corpus=load_corpus(posts()))
+    model.save_pretrained(tmp_path)
+    places = {"": "cpu", f"language_model.gpt_neox.{offloaded}": "disk"}
+    loaded = TimestampForCausalLM.from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "disk")
+    assert any(parameter.is_meta for parameter in loaded.parameters())
+    close(logits(loaded, processor, "2003", "ann"), logits(model, processor, "2003", "ann"))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

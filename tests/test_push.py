@@ -1,76 +1,137 @@
-"""Pushes through the real huggingface_hub client, to a loopback mock of the Hub's API."""
+"""Pushes and loads through the real huggingface_hub client, in fresh processes, against a loopback mock."""
 
-import base64
-import json
 import os
 import subprocess
 import sys
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from threading import Thread
+from types import SimpleNamespace
 
 import pytest
-from helpers import close
+import torch
+from helpers import close, gap, posts
+from hub_mock import Hub
+from huggingface_hub import ModelCard
 from transformers import AutoModel
 
 from hf_timestamp import fit_forecaster, fit_trust
 from hf_timestamp.series.synthetic import trust_table
+from hf_timestamp.training.loading import load_checkpoint
 
+TOKEN = "hf_a_secret_for_the_mock"
+# Each repository, and the local folder that it must equal.
+PUSHED = {"full": "full", "adapter": "adapter", "merged": "local-adapter", "public": "full", "method": "full"}
+PUSH = """
+import contextlib, pathlib, sys, transformers
+from hf_timestamp.cli.main import main
 
-@pytest.fixture
-def hub(tmp_path):
-    """The mock's address. It writes each commit's files under tmp_path/hub/<repository>."""
+def train(folder, model, *more):
+    flags = "--data posts.csv --source-column author --mode both --context-length 32 --max-steps 4 --save-steps 2"
+    main(["train", "--model", model, "--output-dir", str(pathlib.Path(folder).resolve()), *flags.split(), *more])
 
-    class Handler(BaseHTTPRequestHandler):
-        def reply(self, status, body):
-            self.send_response(status)
-            self.send_header("X-Error-Code", "EntryNotFound" if status == 404 else "")
-            self.end_headers()
-            if self.command != "HEAD":
-                self.wfile.write(json.dumps(body).encode())
-
-        def do_GET(self):
-            self.reply(404, {})
-
-        do_HEAD = do_GET
-
-        def do_POST(self):
-            body, answer = self.rfile.read(int(self.headers["Content-Length"])), {}
-            if self.path == "/api/repos/create":
-                answer = {"url": f"{address}/someone/{json.loads(body)['name']}"}
-            elif "/preupload/" in self.path:
-                files = json.loads(body)["files"]
-                answer = {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]}
-            elif "/commit/" in self.path:
-                folder = tmp_path / "hub" / self.path.split("/")[4]
-                folder.mkdir(parents=True, exist_ok=True)
-                for line in map(json.loads, body.splitlines()):
-                    if line["key"] == "file":
-                        (folder / line["value"]["path"]).write_bytes(base64.b64decode(line["value"]["content"]))
-                answer = {"commitUrl": f"{address}/someone/{folder.name}/commit/{'0' * 40}", "commitOid": "0" * 40}
-            self.reply(200, answer)
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        address = f"http://127.0.0.1:{server.server_port}"
-        Thread(target=server.serve_forever, daemon=True).start()
-        yield address
-        server.shutdown()
-
-
-def test_series_models_push_their_weights_and_code(hub, tmp_path):
-    table = trust_table(2, 100, 0, rows=200)
-    models = {
-        "trust": fit_trust(table, "time", "truth", ["source_0", "source_1"], steps=2),
-        "forecast": fit_forecaster(table, "time", "truth", steps=2),
-    }
-    for name, model in models.items():
-        model.save_pretrained(tmp_path / name)
-    code = """
-import hf_timestamp.modeling, transformers
+train("full", "someone/base", "--push_to_hub")
+train("adapter", "someone/base", "--lora", "--learning-rate", "0.01")
+train("local-adapter", sys.argv[1], "--lora", "--learning-rate", "0.01")
+pathlib.Path("full/notes.py").write_text("private notes")
+main(["push", "adapter", "someone/adapter"])
+main(["push", "adapter", "someone/merged"])
+main(["push", "local-adapter", "someone/merged"])
+main(["push", "full", "someone/public", "--public"])
+transformers.AutoModelForCausalLM.from_pretrained("full").push_to_hub("someone/method")
 for name in ("trust", "forecast"):
     transformers.AutoModel.from_pretrained(f"./{name}").push_to_hub(f"someone/{name}", private=True)
+with contextlib.suppress(SystemExit):
+    train("forbidden", "someone/base", "--push_to_hub")
 """
-    settings = {"HF_ENDPOINT": hub, "HF_TOKEN": "hf_mock", "HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_XET": "1"}
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=os.environ | settings, check=True, timeout=120)
-    for name, model in models.items():
-        close(AutoModel.from_pretrained(tmp_path / "hub" / name).state_dict(), model.state_dict(), 0)
-        assert (tmp_path / "hub" / name / f"modeling_{name}.py").exists()
+LOAD = """
+import re, sys
+sys.modules["hf_timestamp"] = None
+import huggingface_hub, peft, torch, transformers
+
+results = {}
+for name in sys.argv[1:]:
+    card = huggingface_hub.ModelCard.load(f"someone/{name}").text
+    exec(re.search("```python(.*?)```", card, re.S)[1])
+    inputs = processor("abc", "2015", "ann", return_tensors="pt")
+    results[name] = model(**inputs).logits
+merged = peft.AutoPeftModelForCausalLM.from_pretrained("someone/adapter", trust_remote_code=True).merge_and_unload()
+results["peft"] = merged(**inputs).logits
+write = transformers.pipeline("text-generation", "someone/full", trust_remote_code=True)
+settings = {"max_new_tokens": 5, "do_sample": False, "return_tensors": True}
+results["pipeline"] = write("abc", timestamp="2015", source="ann", **settings)[0]["generated_token_ids"]
+torch.save(results, "results.pt")
+"""
+
+
+@pytest.fixture(scope="module")
+def pushed(backbone, tmp_path_factory):
+    folder, table = tmp_path_factory.mktemp("push"), trust_table(2, 100, 0, rows=200)
+    posts().to_csv(folder / "posts.csv", index=False)
+    fit_trust(table, "time", "truth", ["source_0", "source_1"], steps=2).save_pretrained(folder / "trust")
+    fit_forecaster(table, "time", "truth", steps=2).save_pretrained(folder / "forecast")
+    with Hub() as hub:
+        Thread(target=hub.serve_forever, daemon=True).start()
+        hub.files["someone/base"] = {path.name: path.read_bytes() for path in Path(backbone("gpt_neox")).iterdir()}
+        hub.files["someone/base"]["README.md"] = b"---\nlicense: apache-2.0\n---\n"
+
+        def run(code, *arguments, home):
+            settings = {"HF_ENDPOINT": hub.address, "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1", "HF_HUB_OFFLINE": "0"}
+            settings |= {"HF_HOME": str(folder / home), "HF_MODULES_CACHE": str(folder / home / "modules")}
+            command = [sys.executable, "-c", code, *arguments]
+            done = subprocess.run(command, cwd=folder, env=os.environ | settings, capture_output=True, text=True)
+            assert done.returncode == 0, done.stderr[-3000:]
+            return done.stderr
+
+        yield SimpleNamespace(hub=hub, folder=folder, run=run, log=run(PUSH, backbone("gpt_neox"), home="author"))
+        hub.shutdown()
+
+
+def test_a_stranger_loads_each_repository_by_name(pushed, backbone):
+    pushed.run(LOAD, *PUSHED, home="stranger")
+    results, expected = torch.load(pushed.folder / "results.pt"), {}
+    for name in ("full", "local-adapter"):
+        model, processor = load_checkpoint(pushed.folder / name)
+        inputs = processor("abc", "2015", "ann", return_tensors="pt")
+        expected[name] = model(**inputs).logits
+        if name == "full":
+            assert results["pipeline"] == model.generate(**inputs, max_new_tokens=5)[0].tolist()
+    expected["adapter"] = expected["local-adapter"]  # the same run, on the same weights
+    assert gap(expected["adapter"], expected["full"]) > 0.01
+    for repo, name in (PUSHED | {"peft": "adapter"}).items():
+        close(results[repo], expected[name])
+
+
+def test_repositories_are_private_unless_told_otherwise(pushed):
+    assert [repo for repo, private in pushed.hub.private.items() if not private] == ["someone/public"]
+
+
+@pytest.mark.parametrize("name", PUSHED)
+def test_no_path_token_or_training_text_is_uploaded(pushed, name):
+    files = pushed.hub.files[f"someone/{name}"]
+    assert {"README.md", "config.json", "processor_config.json", "tokenizer.json", "wrapper.py"} <= set(files)
+    assert {Path(file).suffix for file in files} == {".md", ".json", ".py", ".safetensors"}
+    assert ("adapter_config.json" in files) == (name == "adapter") != ("model.safetensors" in files)
+    for secret in (str(pushed.folder.parent), TOKEN, "private notes", max(posts().body, key=len)):
+        assert [file for file, content in files.items() if secret.encode() in content] == []
+
+
+def test_a_card_has_the_base_model_its_licence_and_the_scores(pushed):
+    for name, relation in (("full", "finetune"), ("adapter", "adapter")):
+        card = ModelCard(pushed.hub.files[f"someone/{name}"]["README.md"].decode())
+        assert (card.data.base_model, card.data.license) == ("someone/base", "apache-2.0")
+        assert (card.data.base_model_relation, card.data.pipeline_tag) == (relation, "text-generation")
+        assert all(part in card.text for part in ("`both`", "| Time range | 2000", "| Future | ", "## Limits"))
+
+
+def test_a_failed_push_keeps_the_checkpoint_and_says_how_to_retry(pushed):
+    folder = pushed.folder / "forbidden"
+    assert pushed.log.splitlines()[-1].endswith(f"hf-timestamp push {folder} someone/forbidden")
+    close(load_checkpoint(folder)[0].state_dict(), load_checkpoint(pushed.folder / "full")[0].state_dict(), 0)
+
+
+@pytest.mark.parametrize("name", ["trust", "forecast"])
+def test_series_models_push_their_weights_and_code(pushed, tmp_path, name):
+    for file, content in pushed.hub.files[f"someone/{name}"].items():
+        (tmp_path / file).write_bytes(content)
+    close(*(AutoModel.from_pretrained(folder).state_dict() for folder in (tmp_path, pushed.folder / name)), 0)
+    assert (tmp_path / f"modeling_{name}.py").exists()

@@ -119,7 +119,7 @@ def inspect_model(model: Any) -> Inspection:
         added, encoding, angles = model.time_encoding, model.time_encoding, None
         name = f"{type(model).__name__}, encoding {config.encoding}"
     count = 0 if added is None else sum(parameter.numel() for parameter in added.parameters())
-    span = format_time(config.origin_us), format_time(config.origin_us + config.range_us)
+    span = format_time(config.time_range_us[0]), format_time(config.time_range_us[1])
     found = Inspection(name, span, [], None, None, count, model.num_parameters() - count)
     if isinstance(encoding, TimeEncoding):
         found.periods += _embedding_periods(encoding, lambda: _response(model, times))

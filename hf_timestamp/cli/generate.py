@@ -8,7 +8,7 @@ from transformers import TextStreamer, set_seed
 
 from ..modeling.clock import UNKNOWN_TIME
 from ..modeling.instants import format_time
-from ..training.conversion import best_device, load_checkpoint
+from ..training.loading import best_device, load_checkpoint
 from .common import time_format
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModel
 from ..analysis.plots import plot_inspection
 from ..analysis.spectrum import Inspection, inspect_model
 from ..modeling.series_base import SeriesConfig
-from ..training.conversion import load_checkpoint
+from ..training.loading import load_checkpoint
 
 SHOWN_PERIODS = 10
 

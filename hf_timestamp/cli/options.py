@@ -49,6 +49,9 @@ def _run(
     if single:
         _add(group, "resume", "continue the run in the output folder, if there is one", action="store_true")
         _add(group, "overwrite-output-dir", "replace the run in the output folder", action="store_true")
+    lora = "train a LoRA adapter, of rank 16 unless one is given, and the time channel"
+    _add(group, "lora", lora, nargs="?", type=int, const=16, dest="lora_rank", metavar="RANK")
+    _add(group, "freeze-backbone", "train the time channel alone", action="store_true")
     sampled = "train on a sample of this many tokens of the vocabulary, which is faster on small models (default: all)"
     _add(group, "sampled-tokens", sampled, type=int, metavar="N")
     _add(group, "max-eval-contexts", "contexts scored in each split (default: 200)", type=int, default=200, metavar="N")
@@ -155,4 +158,11 @@ def build_parser() -> argparse.ArgumentParser:
     checkpoint(inspect)
     _add(inspect, "plot", "write the plots to this .png, .svg or .pdf file", metavar="FILE")
     _add(inspect, "json", "print JSON, with every period, in place of the tables", action="store_true")
+
+    push = command("push", "upload a checkpoint's weights, code, processor and card to the Hub")
+    push.add_argument("checkpoint", help="a trained model's folder")
+    push.add_argument("repo_id", help="the repository, such as someone/my-model")
+    _add(push, "public", "make a new repository public; it lists the source names", action="store_true")
+    _add(push, "merge", "upload an adapter merged into its base", action="store_true")
+    _add(push, "revision", "the branch (default: main)", metavar="NAME")
     return parser

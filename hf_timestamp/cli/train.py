@@ -10,13 +10,15 @@ import datasets
 from transformers import HfArgumentParser, TrainingArguments
 
 from ..modeling import TimestampForCausalLM, TimestampProcessor
-from ..training.finetune import TRAINING_DEFAULTS, Recipe, finetune
+from ..training.finetune import LORA_LEARNING_RATE, TRAINING_DEFAULTS, Recipe, finetune
 from ..training.output_folder import check_folder
 from .common import given, print_scores, read_corpus
 
 
 def training_arguments(options: Namespace, defaults: dict[str, Any]) -> TrainingArguments:
     parser = HfArgumentParser(TrainingArguments, prog=f"hf-timestamp {options.command}", usage="%(prog)s --help")
+    if options.lora_rank is not None:
+        defaults = defaults | {"learning_rate": LORA_LEARNING_RATE}
     parser.set_defaults(**(TRAINING_DEFAULTS | defaults | given(options, "output_dir", "max_steps", "seed")))
     return TrainingArguments(**vars(parser.parse_args(options.training_flags)))
 

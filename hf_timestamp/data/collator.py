@@ -6,8 +6,25 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
+from transformers import DataCollatorForLanguageModeling
 
 from ..modeling.processing_timestamp import Example, TimestampProcessor
+
+
+def _read(feature: Mapping[str, Any], processor: TimestampProcessor, *others: str) -> Example:
+    """One example's columns, without its padding."""
+    if processor.uses_time and "timestamps" not in feature:
+        raise ValueError("An example has no `timestamps`. Make examples with the processor or TimelineDataset.")
+    names = [name for name in ("input_ids", "timestamps", "source_ids", *others) if name in feature]
+    example = {name: np.asarray(feature[name]) for name in names}
+    real = np.asarray(feature.get("attention_mask", np.ones_like(example["input_ids"]))) != 0
+    for name, values in example.items():
+        if values.dtype.kind != "i" or values.shape[: real.ndim] != real.shape:
+            raise ValueError(f"An example's `{name}` must hold one integer for each of its tokens.")
+    if real.ndim > 1 and len(real) != 1:
+        raise ValueError(f"An example holds {len(real)} rows. Give the collator one row for each example.")
+    return {name: values[real].astype(np.int64) for name, values in example.items()}
 
 
 @dataclass
@@ -27,6 +44,8 @@ class TimestampCollator:
     pack: bool = True
 
     def __call__(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        if self.processor.encoder:
+            raise ValueError("An encoder sees the next token, so it cannot predict it. Use TimestampPaddingCollator.")
         examples = [self._example(feature) for feature in features]
         lengths = [len(example["input_ids"]) for example in examples]
         limit = self.max_length or max(lengths)
@@ -48,20 +67,10 @@ class TimestampCollator:
         }
 
     def _example(self, feature: Mapping[str, Any]) -> Example:
-        if self.processor.uses_time and "timestamps" not in feature:
-            raise ValueError("An example has no `timestamps`. Make examples with the processor or TimelineDataset.")
-        names = [name for name in ("input_ids", "timestamps", "source_ids", "labels") if name in feature]
-        example = {name: np.asarray(feature[name]) for name in names}
-        real = np.asarray(feature.get("attention_mask", np.ones_like(example["input_ids"]))) != 0
-        for name, values in example.items():
-            if values.dtype.kind != "i" or values.shape[: real.ndim] != real.shape:
-                raise ValueError(f"An example's `{name}` must hold one integer for each of its tokens.")
-        if real.ndim > 1 and len(real) != 1:
-            raise ValueError(f"An example holds {len(real)} rows. Give the collator one row for each example.")
-        example = {name: values[real].astype(np.int64) for name, values in example.items()}
+        example = _read(feature, self.processor, "labels")
         if example.setdefault("labels", example["input_ids"].copy()).ndim == 1:  # not a row of labels for each event
             example["labels"][:1] = -100  # nothing of its own comes before the first token
-        return example | {"position_ids": np.arange(real.sum())}
+        return example | {"position_ids": np.arange(len(example["input_ids"]))}
 
     def _row(self, examples: list[Example], width: int) -> Example:
         row = {name: np.concatenate([example[name] for example in examples]) for name in examples[0]}
@@ -69,3 +78,27 @@ class TimestampCollator:
         # The padding counts on from the last example, so a row with one example keeps the plain causal kernel.
         row["position_ids"][length:] = len(examples[-1]["input_ids"]) + np.arange(width - length)
         return row
+
+
+@dataclass
+class TimestampPaddingCollator:
+    """Pads examples on the right, for a masked LM or a classifier. An example's `label` becomes the batch's `labels`.
+
+    Args:
+        mask_probability: If not 0, this share of the tokens is masked and scored, as in BERT.
+    """
+
+    processor: TimestampProcessor
+    mask_probability: float = 0.0
+
+    def __call__(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        examples = [_read(feature, self.processor) for feature in features]
+        width = max(len(example["input_ids"]) for example in examples)
+        examples = [e | {"attention_mask": np.ones_like(e["input_ids"])} for e in examples]
+        batch = default_collate([self.processor.pad_example(example, width, "right") for example in examples])
+        if self.mask_probability:
+            masker = DataCollatorForLanguageModeling(self.processor.tokenizer, mlm_probability=self.mask_probability)
+            batch["input_ids"], batch["labels"] = masker.torch_mask_tokens(batch["input_ids"])
+        elif name := next((name for name in ("label", "labels") if name in features[0]), None):
+            batch["labels"] = torch.tensor([np.asarray(feature[name]).tolist() for feature in features])
+        return batch

@@ -13,7 +13,7 @@ from datasets.fingerprint import Hasher
 
 from ..modeling.clock import UNKNOWN_TIME
 from ..modeling.configuration_timestamp import require_choice
-from ..modeling.processing_timestamp import Example, TimestampProcessor
+from ..modeling.processing_timestamp import Example, TimestampProcessor, append
 from ..modeling.sources import UNKNOWN_SOURCE
 from .sampling import SAMPLINGS, Pieces, consecutive_starts, log_uniform_span, random_context
 from .store import column, corpus_labels, corpus_times, row_bytes, windows
@@ -144,8 +144,7 @@ class TimelineDataset(torch.utils.data.Dataset):
             labels[ends[finished] - 1] = self.labels[self.pieces.event[chosen[finished]]]
             return example | {"labels": labels}
         if finished[-1]:  # the model should learn where an event ends
-            example = {name: np.append(values, values[-1]) for name, values in example.items()}
-            example["input_ids"][-1] = self.processor.separator_id
+            example = append(example, [self.processor.separator_id])
         if any(map(len, heads)):
             example["labels"] = example["input_ids"].copy()
             for end, head, body in zip(ends, heads, tokens, strict=True):

@@ -10,7 +10,7 @@ from .angles import FixedAngles, SirenAngles
 from .clock import UNKNOWN_TIME, distinct
 from .configuration_timestamp import EMBEDDING_MODES, LEARNED_ROTATION_MODES, TimestampConfig
 from .encoding import TimeEncoding
-from .layers import Dense, KeepsFloat32, reset_module
+from .layers import Dense, KeepsFloat32, Ramps, reset_module
 from .lexicon import Lexicon, Usage
 from .sources import triplet
 
@@ -51,6 +51,12 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
             self.angles = SirenAngles(config)
         elif config.mode == "fixed_rotation":
             self.angles = FixedAngles(config)
+        # Times that later training added act through their own weights, which are idle on the first range.
+        added = len(config.added_spans_us)
+        self.added_ramps = Ramps(config.added_spans_us) if added else None
+        self.added_shift = Dense(added, width, 0.0, bias=False) if added and self.encoding else None
+        turns = added and config.mode in LEARNED_ROTATION_MODES
+        self.added_angles = Dense(added, config.rope_pairs, 0.0, bias=False) if turns else None
         nn.Module.float(self)  # a half-precision backbone is built under a half-precision default dtype
         TimestampPreTrainedModel.post_init(self)
 
@@ -71,26 +77,34 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
         known = times != UNKNOWN_TIME
         times = torch.where(known, times, self.config.origin_us)
         with torch.autocast(times.device.type, enabled=False):
-            shift = self._shift(times, known, time_index, source_ids)
+            added = None if self.added_ramps is None else self.added_ramps(times).float().to(times.device)
+            shift = self._shift(times, known, added, time_index, source_ids)
             usage = None if self.lexicon is None else self.lexicon(times, known, time_index)
             if self.angles is None:
                 return Timing(shift, [], usage)
+            angles = self.angles(times, known)
+            if self.added_angles is not None:
+                angles = angles + self.added_angles(added)
             # Attention sees only differences of angles, so one date on every token would cancel. Each example's first
             # token stays undated, and the others read the date against it.
-            temporal = nn.functional.embedding(time_index, self.angles(times, known)) * ~starts[..., None]
+            temporal = nn.functional.embedding(time_index, angles) * ~starts[..., None]
             return Timing(shift, [self.angles.offset(temporal, positions, theta) for theta in thetas], usage)
 
-    def _shift(self, times: Tensor, known: Tensor, index: Tensor, source_ids: Tensor) -> Tensor | None:
+    def _shift(
+        self, times: Tensor, known: Tensor, added: Tensor | None, index: Tensor, source_ids: Tensor
+    ) -> Tensor | None:
         if self.projection is None:
             return None
         # An unknown time is e = 0, which no date gives; the projection's bias is then its learned embedding.
         time = None if self.encoding is None else self.encoding(times) * known[:, None]
-        source = None
+        source, time_of_event = None, torch.arange(len(times), device=times.device)
         if self.source_table is not None:
             events, index = distinct(source_ids * len(times) + index)
-            source = self.source_table(events // len(times))
-            time = None if time is None else nn.functional.embedding(events % len(times), time)
+            source, time_of_event = self.source_table(events // len(times)), events % len(times)
+            time = None if time is None else nn.functional.embedding(time_of_event, time)
         shifts = self.projection(triplet(time, source, self.product))
+        if self.added_shift is not None:
+            shifts = shifts + nn.functional.embedding(time_of_event, self.added_shift(added))
         before, after = shifts.split([self.config.embedding_size, self.config.output_size], dim=-1)
         shifts = torch.cat([before * self.config.embedding_scale, after * self.config.output_scale], dim=-1)
         # embedding() rather than indexing: its gradient is summed in a fixed order, so runs repeat exactly.

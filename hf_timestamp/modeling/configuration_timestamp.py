@@ -4,7 +4,11 @@ from dataclasses import field
 from itertools import pairwise
 from typing import Any, ClassVar
 
-from transformers import AutoConfig, PreTrainedConfig
+import transformers
+from transformers.utils.versions import require_version
+
+# Before any name is taken from it, since an older release may lack that name.
+require_version("transformers>=5.17", 'Run: pip install "transformers>=5.17"')
 
 FORMAT_VERSION = 1
 
@@ -22,7 +26,7 @@ def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} is {value!r}; choose one of {', '.join(choices)}.")
 
 
-class TimeConfig(PreTrainedConfig):
+class TimeConfig(transformers.PreTrainedConfig):
     """How a model encodes a time.
 
     Args:
@@ -70,6 +74,12 @@ class TimeConfig(PreTrainedConfig):
         super().__post_init__(**kwargs)
 
     @property
+    def time_range_us(self) -> tuple[int, int]:
+        """The first and last time of all the training so far."""
+        added = [time for span in getattr(self, "added_spans_us", ()) for time in span]
+        return min([self.origin_us, *added]), max([self.origin_us + self.range_us, *added])
+
+    @property
     def spans_us(self) -> list[list[int]]:
         return [list(span) for span in pairwise(self.knots_us)]
 
@@ -80,6 +90,9 @@ class TimestampConfig(TimeConfig):
     Args:
         text_config: The backbone's own config.
         base_model_name: The backbone's Hub name, if it came from the Hub.
+        base_model_license: The licence fields of its card.
+        adapter_base: In an adapter's folder, the `name`, and any `revision` and `subfolder`, of the weights under it.
+        task: The Hub's name for what the head does.
         mode: Where time enters the model.
         angles: The form of the learned angles.
         num_sources: The rows of the source table, the "unknown" row included; 0 for a model without sources.
@@ -95,11 +108,14 @@ class TimestampConfig(TimeConfig):
     """
 
     model_type = "hf_timestamp"
-    sub_configs = {"text_config": AutoConfig}
-    keys_to_ignore_at_inference = ["cache"]
+    sub_configs = {"text_config": transformers.AutoConfig}
+    keys_to_ignore_at_inference = ["cache", "past_key_values"]
 
     text_config: Any = None
     base_model_name: str | None = None
+    base_model_license: dict[str, Any] = field(default_factory=dict)
+    adapter_base: dict[str, str] | None = None
+    task: str = "text-generation"
     mode: str = "embedding"
     angles: str = "fitted"
     num_sources: int = 0
@@ -115,12 +131,17 @@ class TimestampConfig(TimeConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         # The version check comes first: a newer format may hold modes and backbones that this code does not know.
-        text_config, self.text_config = self.text_config, None
+        text_config, self.text_config, saved_with = self.text_config, None, self.transformers_version
         super().__post_init__(**kwargs)
         require_choice("mode", self.mode, MODES)
         require_choice("angles", self.angles, ANGLES)
         if isinstance(text_config, dict):
-            text_config = AutoConfig.for_model(**text_config)
+            if text_config["model_type"] not in transformers.CONFIG_MAPPING:
+                raise ValueError(
+                    f"transformers {transformers.__version__} does not have this checkpoint's backbone, "
+                    f"{text_config['model_type']}. It needs transformers {saved_with} or newer."
+                )
+            text_config = transformers.AutoConfig.for_model(**text_config)
         self.text_config = text_config
         if (attention := kwargs.get("attn_implementation")) is not None:
             self._attn_implementation = attention  # the setter passes it on to the backbone
@@ -129,7 +150,11 @@ class TimestampConfig(TimeConfig):
     def uses_time(self) -> bool:
         return self.mode != "ordinal"
 
-    def get_text_config(self, *args: Any, **kwargs: Any) -> PreTrainedConfig:
+    @property
+    def learns_time(self) -> bool:
+        return self.mode in (*EMBEDDING_MODES, *LEARNED_ROTATION_MODES)
+
+    def get_text_config(self, *args: Any, **kwargs: Any) -> transformers.PreTrainedConfig:
         return self if self.text_config is None else self.text_config.get_text_config(*args, **kwargs)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .clock import UNKNOWN_TIME, check_timestamps
 from .lexicon import Usage
@@ -13,6 +14,8 @@ from .sources import UNKNOWN_SOURCE
 
 # The shift of the last hidden states travels to the decoder's forward hook under this keyword.
 OUTPUT_KEYWORD = "time_output_shift"
+# What this release of transformers calls the cache.
+CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 
 def require_timestamps(timestamps: Tensor | None) -> Tensor:
@@ -33,10 +36,16 @@ def cached_length(cache: Any) -> int | Tensor:
 def count_positions(inputs: dict[str, Any], tokens: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's column in the whole sequence (1, length), and its place among the unpadded tokens."""
     length, mask = tokens.shape[1], inputs.get("attention_mask")
-    columns = torch.arange(length, device=tokens.device)[None] + cached_length(inputs.get("cache"))
+    columns = torch.arange(length, device=tokens.device)[None] + cached_length(inputs.get(CACHE))
     if isinstance(mask, Tensor) and mask.ndim == 2:
         return columns, (mask.long().cumsum(-1) - 1).clamp(min=0)[:, -length:]
     return columns, columns
+
+
+def first_position(decoder: Any) -> int:
+    """RoBERTa and its kin count on from their padding index."""
+    table = getattr(getattr(decoder, "embeddings", None), "position_embeddings", None)
+    return 0 if getattr(table, "padding_idx", None) is None else table.padding_idx + 1  # type: ignore[union-attr]
 
 
 def inject(decoder: Any, inputs: dict[str, Any]) -> tuple[dict[str, Any], Usage | None]:
@@ -45,6 +54,8 @@ def inject(decoder: Any, inputs: dict[str, Any]) -> tuple[dict[str, Any], Usage 
     Also returns what the lexicon adds to the logits.
     """
     channel = decoder.time_channel  # looked up on each call, because PEFT replaces it
+    if getattr(channel, "active_adapters", None) == []:
+        raise ValueError('The active adapter lacks the time channel. Give it modules_to_save=["time_channel"].')
     config, inputs = channel.config, dict(inputs)
     timestamps, source_ids = inputs.pop("timestamps", None), inputs.pop("source_ids", None)
     input_ids, embeds = inputs.pop("input_ids", None), inputs.get("inputs_embeds")
@@ -69,7 +80,7 @@ def inject(decoder: Any, inputs: dict[str, Any]) -> tuple[dict[str, Any], Usage 
         # RoPE is relative, so left padding does not matter to it; a table of absolute positions must skip the padding.
         positions = columns
         if not config.rope_pairs and "position_ids" in inspect.signature(decoder.forward).parameters:
-            inputs["position_ids"] = unpadded.expand(shape)
+            inputs["position_ids"] = unpadded.expand(shape) + first_position(decoder)
     starts = (positions == 0) | (unpadded == 0)
     if inputs.get("labels") is not None:  # padding or another example precedes a first token, and cannot predict it
         inputs["labels"] = inputs["labels"].masked_fill(starts.to(inputs["labels"].device), -100)
@@ -80,8 +91,8 @@ def inject(decoder: Any, inputs: dict[str, Any]) -> tuple[dict[str, Any], Usage 
     shift, offsets, usage = channel(timestamps.to(device), source_ids.to(device), positions, starts, thetas)
     if shift is not None:
         embeds = (embeds + shift[..., : config.embedding_size].to(device)).to(embeds.dtype)
-        if config.output_size:
-            inputs[OUTPUT_KEYWORD] = shift[..., config.embedding_size :]
+    if config.output_size:
+        inputs[OUTPUT_KEYWORD] = None if shift is None else shift[..., config.embedding_size :]
     inputs["inputs_embeds"] = embeds
     if kinds:
         inputs[KEYWORD] = {
@@ -94,7 +105,7 @@ def inject(decoder: Any, inputs: dict[str, Any]) -> tuple[dict[str, Any], Usage 
 def inject_before_decoder(decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict] | None:
     """The decoder's pre-hook, for callers such as TRL that bypass the wrapper's forward."""
     input_ids = args[0] if args else kwargs.get("input_ids")
-    if input_ids is None and kwargs.get("timestamps") is None:
+    if input_ids is None and "timestamps" not in kwargs:
         return None  # the wrapper has done it
     named = dict(zip(inspect.signature(decoder.forward).parameters, args, strict=False))
     return (), inject(decoder, named | kwargs)[0]
@@ -104,6 +115,8 @@ def shift_after_decoder(decoder: nn.Module, args: tuple, kwargs: dict[str, Any],
     """The decoder's forward hook. From here a time moves the logits directly, which is learned in far fewer steps."""
     if OUTPUT_KEYWORD not in kwargs:
         raise ValueError(f"No `timestamps` reached this {type(decoder).__name__}, so time would have no effect.")
+    if kwargs[OUTPUT_KEYWORD] is None:
+        return output
     hidden = (output[0] + kwargs[OUTPUT_KEYWORD].to(output[0].device)).to(output[0].dtype)
     if isinstance(output, tuple):
         return (hidden, *output[1:])

@@ -10,12 +10,21 @@ from transformers import initialization as init
 from .clock import to_float64
 
 
-class Dense(nn.Linear):
-    """A linear layer that starts uniform in ±`bound`: torch's usual start by default, and all zero for 0."""
+class Dense(nn.Module):
+    """A linear layer that starts uniform in ±`bound`: torch's usual start by default, and all zero for 0.
+
+    It is not an `nn.Linear`, so LoRA's "all-linear" and the quantisers pass it by.
+    """
 
     def __init__(self, inputs: int, outputs: int, bound: float | None = None, bias: bool = True) -> None:
-        self.bound = inputs**-0.5 if bound is None else bound
-        super().__init__(inputs, outputs, bias=bias)
+        super().__init__()
+        self.in_features, self.bound = inputs, inputs**-0.5 if bound is None else bound
+        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+        self.reset_parameters()
+
+    def forward(self, input: Tensor) -> Tensor:
+        return nn.functional.linear(input, self.weight, self.bias)
 
     def reset_parameters(self) -> None:
         # These functions skip tensors that were loaded from a checkpoint.
@@ -40,7 +49,7 @@ class SpectralDense(Dense):
 
 
 class Ramps(nn.Module):
-    """For each span (a, b) of microseconds, 0 up to a and 1 from b on, in a straight line: (...) to float64 (..., n)."""
+    """For each span (a, b), a straight line from 0 at a to 1 at b, level outside: (...) to float64 (..., n)."""
 
     ends_us: Tensor
 

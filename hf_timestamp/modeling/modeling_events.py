@@ -11,14 +11,14 @@ from transformers.modeling_outputs import TokenClassifierOutput
 from .configuration_timestamp import TimestampConfig
 from .injection import inject
 from .layers import Dense, reset_module
-from .modeling_timestamp import TimestampForCausalLM, find_decoder
-from .wrapper import TimestampWrapper, attach
+from .modeling_timestamp import TimestampForCausalLM
+from .wrapper import TimestampWrapper, attach, find_decoder
 
 
 class TimestampForEventLabels(TimestampWrapper):
     """Gives a logit for each label at every token. An event's own logits are those at its last token."""
 
-    base_model_prefix = "decoder"
+    base_model_prefix, task = "decoder", "token-classification"
 
     def __init__(self, config: TimestampConfig, decoder: Any = None) -> None:
         super().__init__(config)
@@ -38,8 +38,8 @@ class TimestampForEventLabels(TimestampWrapper):
         config = copy.copy(model.config)
         decoder.time_channel.lexicon, config.lexicon_size = None, 0  # it serves only to predict text
         config.id2label, config.label2id = dict(enumerate(labels)), {name: n for n, name in enumerate(labels)}
-        config.auto_map = {}
         labeller = cls(config, decoder)
+        labeller.processor = model.processor
         labeller.label_head.to(model.device, model.dtype)
         return labeller.train(model.training)
 

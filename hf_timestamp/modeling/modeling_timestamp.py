@@ -4,64 +4,39 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationMixin
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutput
 
 from .configuration_timestamp import TimestampConfig
-from .injection import cached_length, inject, require_timestamps
+from .fused_head import keep_lexicon
+from .injection import CACHE, cached_length, inject, require_timestamps
 from .lexicon import Usage
-from .wrapper import TimestampWrapper, attach
+from .wrapper import BackboneWrapper
 
 
-def find_decoder(language_model: Any) -> Any:
-    """The stack of layers under the output head."""
-    # The first guess fails where the output head is named "decoder", and the second where the prefix is wrong.
-    guesses = (language_model.get_decoder(), language_model.base_model, *language_model.children())
-    return next(guess for guess in guesses if hasattr(guess, "get_input_embeddings") and guess is not language_model)
+class TimestampForCausalLM(BackboneWrapper, GenerationMixin):
+    """A causal LM whose `forward` and `generate` also take `timestamps` and `source_ids`."""
 
-
-class TimestampForCausalLM(TimestampWrapper, GenerationMixin):
-    """A causal LM whose `forward` and `generate` also take `timestamps` and `source_ids`.
-
-    The backbone is kept whole, since many families scale or cap their logits after the output head.
-    """
-
-    base_model_prefix = "language_model"
+    backbone_class, task = AutoModelForCausalLM, "text-generation"
 
     def __init__(self, config: TimestampConfig, language_model: Any = None) -> None:
-        super().__init__(config)
-        if language_model is None:
-            language_model = AutoModelForCausalLM.from_config(config.text_config)
-        else:
+        super().__init__(config, language_model)
+        if language_model is not None:
             self.generation_config = language_model.generation_config
-        self.language_model = language_model
-        self._can_compile_fullgraph = language_model._can_compile_fullgraph
-        attach(self.base_model, config)
-        self.post_init()
+        pipeline = {"impl": "pipeline_timestamp.TimestampPipeline", "pt": ["AutoModelForCausalLM"]}
+        config.custom_pipelines = {self.task: pipeline}
 
-    @property
-    def base_model(self) -> Any:
-        return find_decoder(self.language_model)
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, keep_lexicon(value) if name == "forward" else value)
 
-    def get_decoder(self) -> nn.Module:
-        return self.base_model
-
-    def get_input_embeddings(self) -> nn.Module:
-        return self.language_model.get_input_embeddings()
-
-    def set_input_embeddings(self, value: nn.Module) -> None:
-        self.language_model.set_input_embeddings(value)
-
-    def get_output_embeddings(self) -> nn.Module:
-        return self.language_model.get_output_embeddings()
-
-    def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
-        self.language_model.set_output_embeddings(new_embeddings)
-
-    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
-        return self.language_model.resize_token_embeddings(*args, **kwargs)
+    def _get_candidate_generator(self, *args: Any, **kwargs: Any) -> Any:
+        generator = super()._get_candidate_generator(*args, **kwargs)
+        if hasattr(generator, "assistant_kwargs") and not hasattr(generator.assistant_model, "time_channel"):
+            for name in ("timestamps", "source_ids"):  # a plain assistant only drafts, and this model checks with time
+                generator.assistant_kwargs.pop(name, None)
+        return generator
 
     def _supports_default_dynamic_cache(self) -> bool:
         return self.language_model._supports_default_dynamic_cache()
@@ -105,7 +80,7 @@ class TimestampForCausalLM(TimestampWrapper, GenerationMixin):
             "source_ids": source_ids,
             "inputs_embeds": inputs_embeds,
             "labels": labels,
-            "cache": cache,
+            CACHE: cache,
             "use_cache": use_cache,
             "logits_to_keep": logits_to_keep,
         }
@@ -149,7 +124,7 @@ class TimestampForCausalLM(TimestampWrapper, GenerationMixin):
         inputs = self.language_model.prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
         tokens = inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
         # Counting from the cache is right for chunked prefill and assisted decoding too, where "the last n" is not.
-        columns = torch.arange(tokens.shape[1], device=tokens.device) + cached_length(inputs.get("cache"))
+        columns = torch.arange(tokens.shape[1], device=tokens.device) + cached_length(inputs.get(CACHE))
         for name, tensor in (("timestamps", timestamps), ("source_ids", source_ids)):
             if tensor is not None:
                 inputs[name] = tensor.to(tokens.device)[:, columns.clamp(max=tensor.shape[1] - 1)]

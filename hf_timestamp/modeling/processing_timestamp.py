@@ -2,20 +2,22 @@
 
 import unicodedata
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from transformers import BatchFeature, ProcessorMixin
 
+from .chat import split_chat
 from .clock import UNKNOWN_TIME
 from .configuration_timestamp import require_choice
 from .sources import UNKNOWN_SOURCE
 from .times import TimeFormat, is_missing, parse_times
 
 Example = dict[str, np.ndarray]  # input_ids, timestamps and source_ids, each int64 (length,)
-NOT_GIVEN: Any = object()
+NOT_GIVEN: Any = ...  # the same object in the installed code and in a checkpoint's
 MAX_EVENT_CHARACTERS = 10_000_000
 
 
@@ -23,13 +25,13 @@ def _key(source: Any) -> str:
     return unicodedata.normalize("NFC", str(source))
 
 
-def _is_sequence(value: Any) -> bool:
+def is_sequence(value: Any) -> bool:
     return hasattr(value, "__len__") and not isinstance(value, str | bytes) and getattr(value, "ndim", 1) > 0
 
 
 def _per_event(name: str, values: Any, rows: list[list[str]]) -> list[Any]:
     """One value for each event. A single value stands for its whole row, or for the whole batch."""
-    values = list(values) if _is_sequence(values) else [values] * len(rows)
+    values = list(values) if is_sequence(values) else [values] * len(rows)
     if len(values) != len(rows):
         raise ValueError(
             f"`text` has {len(rows)} rows but `{name}` has {len(values)}. A timeline is a nested list: "
@@ -37,7 +39,7 @@ def _per_event(name: str, values: Any, rows: list[list[str]]) -> list[Any]:
         )
     flat = []
     for number, (row, value) in enumerate(zip(rows, values, strict=True)):
-        value = list(value) if _is_sequence(value) else [value] * len(row)
+        value = list(value) if is_sequence(value) else [value] * len(row)
         if len(value) != len(row):
             raise ValueError(f"text[{number}] has {len(row)} events but {name}[{number}] has {len(value)}.")
         flat += value
@@ -53,6 +55,7 @@ class TimestampProcessor(ProcessorMixin):
         uses_time: Whether a call must give `timestamps`.
         can_pack: Whether the backbone keeps examples apart when they share a row.
         start_token: Whether the separator also opens the first event, if the tokenizer puts nothing before a text.
+        encoder: Whether the backbone reads both ways. A row then ends as the tokenizer ends a text, as with [SEP].
     """
 
     tokenizer: Any
@@ -64,12 +67,16 @@ class TimestampProcessor(ProcessorMixin):
         uses_time: bool = True,
         can_pack: bool = False,
         start_token: bool = False,
+        encoder: bool = False,
         chat_template: Any = None,
     ) -> None:
-        self.sources, self.uses_time, self.can_pack = list(sources), uses_time, can_pack
-        self.start_token = start_token
-        self._source_ids = {_key(name): number for number, name in enumerate(self.sources, UNKNOWN_SOURCE + 1)}
+        self.uses_time, self.can_pack, self.start_token, self.encoder = uses_time, can_pack, start_token, encoder
+        self.set_sources(sources)
         super().__init__(tokenizer, chat_template=chat_template)
+
+    def set_sources(self, sources: Sequence[str]) -> None:
+        self.sources = list(sources)
+        self._source_ids = {_key(name): number for number, name in enumerate(self.sources, UNKNOWN_SOURCE + 1)}
 
     @property
     def model_input_names(self) -> list[str]:
@@ -88,6 +95,11 @@ class TimestampProcessor(ProcessorMixin):
         """What comes before a text, such as a BOS token."""
         full = self.tokenizer("a", return_special_tokens_mask=True)
         return full["input_ids"][: full["special_tokens_mask"].index(0)] or [self.separator_id] * self.start_token
+
+    @cached_property
+    def suffix_ids(self) -> list[int]:
+        full = self.tokenizer("a", return_special_tokens_mask=True)
+        return full["input_ids"][len(full["input_ids"]) - full["special_tokens_mask"][::-1].index(0) :] * self.encoder
 
     def source_ids(self, names: Sequence[Any]) -> np.ndarray:
         ids = [UNKNOWN_SOURCE if is_missing(n) else self._source_ids.get(_key(n), UNKNOWN_SOURCE) for n in names]
@@ -141,7 +153,7 @@ class TimestampProcessor(ProcessorMixin):
             if self.uses_time:
                 raise ValueError("This model uses time: give `timestamps`, or timestamps=None if the time is unknown.")
             timestamps = None
-        rows = [list(row) if _is_sequence(row) else [row] for row in (text if _is_sequence(text) else [text])]
+        rows = [list(row) if is_sequence(row) else [row] for row in (text if is_sequence(text) else [text])]
         if not rows:
             raise ValueError("`text` is empty.")
         for number, row in enumerate(rows):
@@ -158,9 +170,62 @@ class TimestampProcessor(ProcessorMixin):
         ends = np.cumsum([len(row) for row in rows])
         spans = [slice(end - len(row), end) for row, end in zip(rows, ends, strict=True)]
         examples = [self.join(tokens[span], times[span], ids[span], add_special_tokens) for span in spans]
+        suffix = self.suffix_ids * add_special_tokens
         if truncation and truncation != "do_not_truncate":
             side, keep = truncation_side or self.tokenizer.truncation_side, len(self.prefix_ids) * add_special_tokens
-            examples = [_truncate(e, max_length or self.tokenizer.model_max_length, side, keep) for e in examples]
+            limit = (max_length or self.tokenizer.model_max_length) - len(suffix)
+            examples = [_truncate(example, limit, side, keep) for example in examples]
+        return self._batch([append(e, suffix) for e in examples], padding, padding_side, max_length, return_tensors)
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Any],
+        *,
+        tokenize: bool = True,
+        return_labels: bool = False,
+        reply_timestamp: Any = NOT_GIVEN,
+        reply_source: Any = None,
+        padding: bool | str | None = None,
+        padding_side: str | None = None,
+        return_tensors: str | None = None,
+        return_dict: bool = True,
+        **options: Any,
+    ) -> Any:
+        """Encodes a chat, or a list of chats, whose messages also have a "timestamp" and perhaps a "source".
+
+        Args:
+            return_labels: Adds `labels` that score only the assistant's messages and the tokens that close them.
+            reply_timestamp, reply_source: Those of the reply that `add_generation_prompt` opens. By default, the last
+                message's time and the "unknown" source.
+            options: The fields of `TimeFormat`, and the options of the tokenizer's `apply_chat_template`.
+        """
+        time_format = TimeFormat(**{f.name: options.pop(f.name) for f in fields(TimeFormat) if f.name in options})
+        options = {"chat_template": self.chat_template if isinstance(self.chat_template, str) else None} | options
+        if not tokenize:
+            return self.tokenizer.apply_chat_template(conversation, tokenize=False, **options)
+        if not return_dict or {"truncation", "max_length"} & set(options):
+            raise ValueError("A chat is returned whole, and as a dict with its times. Drop messages to shorten it.")
+        examples = []
+        for chat in [conversation] if isinstance(conversation[0], Mapping) else conversation:
+            for number, message in enumerate(chat):
+                if self.uses_time and "timestamp" not in message and message["role"] != "system":
+                    raise ValueError(f'Message {number} has no "timestamp". Give None if its time is unknown.')
+            stamps, names = ([message.get(key) for message in chat] for key in ("timestamp", "source"))
+            stamps.append(stamps[-1] if reply_timestamp is NOT_GIVEN else reply_timestamp)
+            ids, owners, replies = split_chat(self.tokenizer, chat, **options)
+            times, sources = parse_times([stamps], time_format), self.source_ids([*names, reply_source])
+            labels = {"labels": np.where(replies, ids, -100)} if return_labels else {}
+            examples.append({"input_ids": ids, "timestamps": times[owners], "source_ids": sources[owners]} | labels)
+        return self._batch(examples, padding, padding_side, None, return_tensors)
+
+    def _batch(
+        self,
+        examples: list[Example],
+        padding: bool | str | None,
+        padding_side: str | None,
+        max_length: int | None,
+        return_tensors: str | None,
+    ) -> BatchFeature:
         examples = [e | {"attention_mask": np.ones_like(e["input_ids"])} for e in examples]
         if padding or (padding is None and return_tensors):
             if padding == "max_length" and max_length is None:
@@ -168,7 +233,8 @@ class TimestampProcessor(ProcessorMixin):
             length = max(len(e["input_ids"]) for e in examples) if padding != "max_length" else max_length
             if padding != "do_not_pad":
                 examples = [self.pad_example(e, length or 0, padding_side) for e in examples]
-        names = [name for name in self.model_input_names if self.sources or name != "source_ids"]
+        names = [name for name in (*self.model_input_names, "labels") if name in examples[0]]
+        names = [name for name in names if self.sources or name != "source_ids"]
         return BatchFeature({name: [e[name].tolist() for e in examples] for name in names}, tensor_type=return_tensors)
 
     def pad_example(self, example: Example, length: int, side: str | None = None) -> Example:
@@ -182,6 +248,13 @@ class TimestampProcessor(ProcessorMixin):
             name: np.pad(values, [widths] + [(0, 0)] * (values.ndim - 1), constant_values=fill.get(name, 0))
             for name, values in example.items()
         }
+
+
+def append(example: Example, ids: list[int]) -> Example:
+    """Adds tokens to the last event."""
+    longer = {name: np.append(values, values[-1:].repeat(len(ids))) for name, values in example.items()}
+    longer["input_ids"][len(example["input_ids"]) :] = ids
+    return longer
 
 
 def _truncate(example: Example, max_length: int, side: str, prefix_length: int) -> Example:

@@ -72,6 +72,8 @@ class SwapRope:
         own = args[self.position] if by_position else kwargs.get("position_embeddings")
         if own is None or timed is None:  # a layer without RoPE
             return args, kwargs
+        if not torch.is_grad_enabled() and (timed if isinstance(timed, Tensor) else timed[0]).requires_grad:
+            raise ValueError("Reentrant checkpointing cannot train learned angles. Pass use_reentrant=False.")
         timed = timed.to(own) if isinstance(own, Tensor) else (timed[0].to(own[0]), timed[1].to(own[1]))
         if by_position:
             return (*args[: self.position], timed, *args[self.position + 1 :]), kwargs

@@ -1,18 +1,44 @@
 """Attaches a time channel to a backbone's decoder, whatever head sits on it."""
 
-from typing import Any
+import tempfile
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from torch import nn
+from transformers import PreTrainedConfig
+
+from .adapters import HUB_OPTIONS, adopt, load_base, weights_origin
+from .cards import write_card
 from .channel import TimeChannel, TimestampPreTrainedModel
-from .configuration_timestamp import LEARNED_ROTATION_MODES, ROTATION_MODES, TimestampConfig
+from .configuration_timestamp import ROTATION_MODES, TimestampConfig
+from .hub import upload_checkpoint
 from .injection import inject_before_decoder, shift_after_decoder
+from .processing_timestamp import TimestampProcessor
 from .rotary import hook_layers
+
+if TYPE_CHECKING:  # transformers copies a file into a checkpoint only if it reads an import of it
+    from .modeling_heads import TimestampModel  # noqa: F401
+    from .modeling_timestamp import TimestampForCausalLM  # noqa: F401
+    from .pipeline_timestamp import TimestampPipeline  # noqa: F401
+
+# Any checkpoint can be opened without its head, or under a new classifier.
+_OTHER_HEADS = {
+    "AutoModel": "modeling_heads.TimestampModel",
+    "AutoModelForSequenceClassification": "modeling_heads.TimestampForSequenceClassification",
+}
+
+
+def find_decoder(backbone: Any) -> Any:
+    """The stack of layers under the output head, if there is a head."""
+    # The first guess fails where the output head is named "decoder", and the second where the prefix is wrong.
+    guesses = (backbone.get_decoder(), backbone.base_model, *backbone.children())
+    return next((g for g in guesses if hasattr(g, "get_input_embeddings") and g is not backbone), backbone)
 
 
 def attach(decoder: Any, config: TimestampConfig) -> None:
     """Gives a decoder its time channel, and the hooks that apply it."""
     decoder.time_channel = TimeChannel(config)
     decoder.register_forward_pre_hook(inject_before_decoder, with_kwargs=True)
-    if config.output_size and decoder.time_channel.projection is not None:
+    if config.output_size:
         decoder.register_forward_hook(shift_after_decoder, with_kwargs=True)
     if config.mode in ROTATION_MODES:
         hook_layers(decoder)
@@ -26,24 +52,132 @@ class TimestampWrapper(TimestampPreTrainedModel):
     _keep_in_fp32_modules_strict = ["time_channel"]
     _no_split_modules = ["TimeChannel"]
 
+    task: ClassVar[str]
+    origin: dict[str, str] | None = None  # where the weights were loaded from
+    processor: TimestampProcessor | None = None  # the one that conversion made
+
+    def __init__(self, config: TimestampConfig) -> None:
+        super().__init__(config)
+        config.task, config.custom_pipelines = self.task, {}
+        own = f"{type(self).__module__.rpartition('.')[2]}.{type(self).__name__}"
+        config.auto_map = {"AutoConfig": "configuration_timestamp.TimestampConfig", self._auto_class: own}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "peft_config":  # PEFT's only word to a model that it has adapted
+            adopt(self, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if name == "peft_config":  # merged or unloaded, so there is no adapter left to save
+            self._hf_peft_config_loaded = False
+
+    @property
+    def backbone(self) -> Any:
+        return getattr(self, self.base_model_prefix)
+
     @property
     def time_channel(self) -> TimeChannel:
         """The module that holds every added parameter."""
         return self.base_model.time_channel
 
+    def freeze_backbone(self) -> Self:
+        """Leaves only the time channel trainable, and a classifier's head."""
+        (self.backbone if self.get_output_embeddings() is not None else self.base_model).requires_grad_(False)
+        if not list(self.time_channel.requires_grad_(True).parameters()):
+            raise ValueError(f'The mode "{self.config.mode}" without sources has no parameters of its own to train.')
+        return self
+
     def initialize_weights(self) -> None:
         # The backbone goes first: under our "custom code" flag, its modules without direct parameters are skipped.
-        getattr(self, self.base_model_prefix).initialize_weights()
+        self.backbone.initialize_weights()
         super().initialize_weights()
         # Weights mapped from a file lie unaligned, where BLAS rounds differently, and a backbone magnifies that.
         for parameter in self.time_channel.parameters():
             parameter.data = parameter.data.clone()
 
-    def activation_checkpointing_enable(self, activation_checkpointing_kwargs: Any = None, *a: Any, **k: Any) -> None:
-        if (activation_checkpointing_kwargs or {}).get("use_reentrant") and self.config.mode in LEARNED_ROTATION_MODES:
-            raise ValueError("Reentrant checkpointing cannot train learned angles. Pass use_reentrant=False.")
-        super().activation_checkpointing_enable(activation_checkpointing_kwargs, *a, **k)
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Loads a checkpoint, or an adapter with the weights under it."""
+        name, config = pretrained_model_name_or_path, kwargs.get("config")
+        hub = {key: kwargs[key] for key in (*HUB_OPTIONS, "revision", "subfolder") if kwargs.get(key) is not None}
+        if not isinstance(config, PreTrainedConfig):
+            config = TimestampConfig.from_pretrained(config or name, **hub)
+        if config.adapter_base is None:
+            loaded = super().from_pretrained(name, *args, **kwargs)
+            (loaded[0] if isinstance(loaded, tuple) else loaded).origin = name and weights_origin(name, kwargs)
+            return loaded
+        wants_report = kwargs.pop("output_loading_info", False)
+        model = load_base(cls, config, **kwargs)
+        adapter = (kwargs.get("adapter_kwargs") or {}).get("_adapter_model_path", name)
+        report = model.load_adapter(str(adapter), kwargs.get("adapter_name"), adapter_kwargs=hub)
+        return (model, report.to_dict()) if wants_report else model
 
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+    def save_pretrained(self, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("push_to_hub"):
+            raise ValueError("Call push_to_hub(), which uploads the processor too, and creates a private repository.")
         # The Trainer resumes by load_state_dict, and would skip any weight saved under its family's legacy name.
-        super().save_pretrained(*args, **{"save_original_format": False, **kwargs})
+        super().save_pretrained(save_directory, is_main_process, *args, **{"save_original_format": False, **kwargs})
+        if is_main_process and not self._hf_peft_config_loaded:
+            write_card(save_directory, self.config)
+
+    def push_to_hub(self, repo_id: str, processor: Any = None, max_shard_size: Any = "50GB", **options: Any) -> Any:
+        """Uploads the weights, code, processor and card. A new repository is private unless `private=False`.
+
+        Args:
+            processor: By default, the one that the model was converted or saved with.
+            options: `private`, `token`, `revision`, `commit_message`, `commit_description` and `create_pr`.
+        """
+        if (processor := processor or self.processor) is None:
+            if self.origin is None:
+                raise ValueError("Give the model's `processor`, without which nobody could use it.")
+            place = {key: value for key, value in self.origin.items() if key != "name"}
+            processor = TimestampProcessor.from_pretrained(self.origin["name"], token=options.get("token"), **place)
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder, max_shard_size=max_shard_size)
+            processor.save_pretrained(folder)
+            return upload_checkpoint(folder, repo_id, **options)
+
+
+class BackboneWrapper(TimestampWrapper):
+    """Holds a backbone whole, with its own head, since many families scale or cap their logits after that."""
+
+    base_model_prefix = "language_model"
+    backbone_class: ClassVar[Any]
+
+    def __init__(self, config: TimestampConfig, backbone: Any = None) -> None:
+        super().__init__(config)
+        config.auto_map = _OTHER_HEADS | config.auto_map
+        config.text_config.name_or_path = ""  # it would put a local path into every checkpoint
+        loaded = backbone is not None
+        self._hold(backbone if loaded else self.backbone_class.from_config(config.text_config))
+        self._can_compile_fullgraph = self.backbone._can_compile_fullgraph
+        attach(self.base_model, config)
+        self.post_init()
+        if loaded:
+            self.time_channel.to(self.get_input_embeddings().weight.device)
+
+    def _hold(self, backbone: Any) -> None:
+        self.language_model = backbone
+
+    @property
+    def base_model(self) -> Any:
+        return find_decoder(self.backbone)
+
+    def get_decoder(self) -> nn.Module:
+        return self.base_model
+
+    def get_input_embeddings(self) -> Any:
+        return self.backbone.get_input_embeddings()
+
+    def set_input_embeddings(self, value: nn.Module) -> None:
+        self.backbone.set_input_embeddings(value)
+
+    def get_output_embeddings(self) -> Any:
+        return self.backbone.get_output_embeddings()
+
+    def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
+        self.backbone.set_output_embeddings(new_embeddings)
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        return self.backbone.resize_token_embeddings(*args, **kwargs)

@@ -19,7 +19,7 @@ from ..modeling.clock import UNKNOWN_TIME
 from ..modeling.instants import format_time
 from .conversion import add_timestamps
 from .evaluation import fit_context, scored_sampling
-from .finetune import Recipe
+from .finetune import CAUSAL, Recipe, choose_trainable
 from .metrics import calibration_error, label_metrics
 from .scoring import score_contexts
 from .trainer import TimestampTrainer
@@ -98,7 +98,7 @@ def train_arm(setting: Setting, arm: Arm, seed: int) -> tuple[TimestampTrainer, 
     conversion: dict[str, Any] = recipe.conversion | {"mode": arm.mode} | ({} if arm.sources else {"sources": []})
     with setting.args.main_process_first(desc="preparing"):
         set_seed(seed)
-        model, processor = add_timestamps(setting.model, corpus=train, start_token=True, **conversion)
+        model, processor = add_timestamps(setting.model, corpus=train, **(CAUSAL | conversion))
         shared: dict[str, Any] = {"context_length": fit_context(model, recipe.context_length), "seed": seed}
         contexts = _contexts(arm, train, processor, sampling=recipe.sampling, dropout=recipe.time_dropout, **shared)
         scored = {
@@ -112,6 +112,7 @@ def train_arm(setting: Setting, arm: Arm, seed: int) -> tuple[TimestampTrainer, 
             _fit_prefixes(model, max(len(part[index]["input_ids"]) for index in fullest))
     if setting.labels:
         model = TimestampForEventLabels.from_language_model(model, setting.labels)
+    model = choose_trainable(model, recipe)
 
     with tempfile.TemporaryDirectory() as scratch:
         args = copy(setting.args)

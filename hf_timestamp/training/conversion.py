@@ -7,10 +7,14 @@ from typing import Any
 
 import datasets
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from huggingface_hub import metadata_load
+from transformers import AutoConfig, AutoTokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING
+from transformers.utils import cached_file
 
 from ..data.store import corpus_times
-from ..modeling import TimestampConfig, TimestampForCausalLM, TimestampProcessor
+from ..modeling import TASKS, TimestampConfig, TimestampProcessor
+from ..modeling.adapters import HUB_OPTIONS, weights_origin
 from ..modeling.configuration_timestamp import (
     EMBEDDING_MODES,
     LEARNED_ROTATION_MODES,
@@ -18,10 +22,11 @@ from ..modeling.configuration_timestamp import (
     ROTATION_MODES,
     require_choice,
 )
-from ..modeling.modeling_timestamp import find_decoder
 from ..modeling.rotary import probe_rope
 from ..modeling.times import parse_times
+from ..modeling.wrapper import find_decoder
 from .fitting import (
+    MIN_SOURCE_COUNT,
     calendar_cycles,
     check_sources,
     common_tokens,
@@ -32,6 +37,7 @@ from .fitting import (
     search_cycles,
     wording_signals,
 )
+from .loading import is_converted
 from .measuring import has_plain_head, measure_input, measure_output
 from .selfcheck import Probe
 
@@ -42,21 +48,23 @@ QUIETING = 0.0
 LEXICON_SIZE = 10_000
 
 
-def is_converted(name_or_path: str | os.PathLike, **hub_kwargs: Any) -> bool:
-    return isinstance(AutoConfig.from_pretrained(name_or_path, trust_remote_code=False, **hub_kwargs), TimestampConfig)
+def _task_of(config: Any) -> str:
+    """The task of the head that a checkpoint was saved with."""
+    architecture = (config.architectures or [""])[0]
+    tasks = {"ForMaskedLM": "fill-mask", "ForSequenceClassification": "text-classification"}
+    return next((task for ending, task in tasks.items() if architecture.endswith(ending)), "text-generation")
 
 
-def best_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-
-
-def load_checkpoint(name_or_path: str | os.PathLike, **kwargs: Any) -> tuple[TimestampForCausalLM, TimestampProcessor]:
-    """A converted model and its processor, run by the installed code."""
-    if not is_converted(name_or_path):
-        raise ValueError(f"{name_or_path} has no time channel. Make a checkpoint with `hf-timestamp train`.")
-    return TimestampForCausalLM.from_pretrained(name_or_path, **kwargs), TimestampProcessor.from_pretrained(
-        name_or_path
+def _licence(name_or_path: str | os.PathLike, **hub: Any) -> dict[str, Any]:
+    card = cached_file(
+        name_or_path,
+        "README.md",
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+        **hub,
     )
+    metadata = (card and metadata_load(card)) or {}
+    return {name: metadata[name] for name in ("license", "license_name", "license_link") if name in metadata}
 
 
 def add_timestamps(
@@ -66,17 +74,18 @@ def add_timestamps(
     corpus: datasets.Dataset | None = None,
     time_range: Sequence[Any] | None = None,
     sources: Sequence[str] | None = None,
-    min_source_count: int = 3,
+    min_source_count: int = MIN_SOURCE_COUNT,
     cycles: Sequence[Any] | None = None,
     encoding: str = "fitted",
     encoding_dim: int = 32,
     lexicon_size: int = LEXICON_SIZE,
     start_token: bool = False,
     angles: str = "fitted",
+    task: str | None = None,
     dtype: torch.dtype | str = torch.float32,
     **load_kwargs: Any,
-) -> tuple[TimestampForCausalLM, TimestampProcessor]:
-    """Loads a causal LM and adds a time channel that changes nothing until it is trained.
+) -> tuple[Any, TimestampProcessor]:
+    """Loads a language model and adds a time channel that changes nothing until it is trained.
 
     Args:
         name_or_path: A Hub name or a folder.
@@ -91,8 +100,10 @@ def add_timestamps(
         lexicon_size: How many of the corpus's commonest tokens have their logits follow the time directly.
         start_token: Whether the processor puts the end-of-text token before a text that has no BOS token.
         angles: "fitted", or "paper003".
+        task: "text-generation", "fill-mask", "text-classification" or "feature-extraction". By default, that of the
+            head that the model was saved with.
         dtype: The backbone's. The time channel is always float32.
-        load_kwargs: Passed to `AutoModelForCausalLM.from_pretrained`.
+        load_kwargs: Passed to the backbone's `from_pretrained`.
 
     Raises:
         ValueError: If time would have no effect on this backbone in this mode, or a wrong one.
@@ -128,34 +139,41 @@ def add_timestamps(
         base_model_name=None if os.path.isdir(name_or_path) else str(name_or_path),
     )
 
-    hub = {k: load_kwargs[k] for k in ("revision", "token", "cache_dir", "subfolder") if k in load_kwargs}
+    hub = {k: load_kwargs[k] for k in (*HUB_OPTIONS, "revision", "subfolder") if k in load_kwargs}
     if is_converted(name_or_path, **hub):
         raise ValueError(f"{name_or_path} already has a time channel. Load it with AutoModelForCausalLM.")
+    stock = AutoConfig.from_pretrained(name_or_path, trust_remote_code=False, **hub)
+    config.task, config.base_model_license = task or _task_of(stock), _licence(name_or_path, **hub)
+    require_choice("task", config.task, tuple(TASKS))
+    causal = config.task == "text-generation"
+    if causal and _task_of(stock) == "fill-mask":
+        raise ValueError(f'{name_or_path} is a masked LM, not a causal one. Use add_timestamps with task="fill-mask".')
     tokenizer = AutoTokenizer.from_pretrained(
-        name_or_path, padding_side="left", clean_up_tokenization_spaces=False, **hub
+        name_or_path, padding_side="left" if causal else "right", clean_up_tokenization_spaces=False, **hub
     )
+    encoder = not causal and type(stock) in MODEL_FOR_MASKED_LM_MAPPING
     processor = TimestampProcessor(
-        tokenizer, sources, config.uses_time, start_token=start_token, chat_template=tokenizer.chat_template
+        tokenizer, sources, config.uses_time, False, start_token, encoder, chat_template=tokenizer.chat_template
     )
     embeds = mode in EMBEDDING_MODES and encoding == "fitted"
     if corpus is not None and cycles is None and (embeds or (mode in LEARNED_ROTATION_MODES and angles == "fitted")):
         found = search_cycles(*wording_signals(corpus, processor), encoding_dim, config.cycles_seconds)
         config.found_cycles_seconds, config.cycles_seconds = found, list(dict.fromkeys(found + config.cycles_seconds))
-    backbone = AutoModelForCausalLM.from_pretrained(name_or_path, dtype=dtype, **load_kwargs)
-    tokens = common_tokens(corpus, processor, lexicon_size) if embeds and corpus is not None else ()
+    backbone = TASKS[config.task].backbone_class.from_pretrained(name_or_path, dtype=dtype, **load_kwargs)
+    tokens = common_tokens(corpus, processor, lexicon_size) if embeds and causal and corpus is not None else ()
     model, processor.can_pack = wrap(backbone, config, tokens)
+    model.processor, model.origin = processor, weights_origin(name_or_path, hub)
     return model, processor
 
 
-def wrap(backbone: Any, config: TimestampConfig, tokens: Any = ()) -> tuple[TimestampForCausalLM, bool]:
+def wrap(backbone: Any, config: TimestampConfig, tokens: Any = ()) -> tuple[Any, bool]:
     """Completes `config` from the backbone, wraps it and checks the result. Also says whether examples can pack."""
     probe = Probe(backbone.eval(), config)
     config._attn_implementation = backbone.config._attn_implementation
     config.text_config, config.dtype = backbone.config, backbone.dtype
-    config.text_config.name_or_path = ""  # it would put a local path into every checkpoint
     config.embedding_size, config.embedding_scale = measure_input(backbone, config.encoding_dim)
     config.output_size, config.output_scale = measure_output(backbone, config.encoding_dim)
-    config.plain_head = has_plain_head(backbone)
+    config.plain_head = config.task == "text-generation" and has_plain_head(backbone)
     config.lexicon_size = len(tokens) if config.plain_head else 0
     config.rope_pairs, config.rope_layout = probe_rope(find_decoder(backbone))
     if config.mode in ROTATION_MODES and not config.rope_pairs:
@@ -163,7 +181,7 @@ def wrap(backbone: Any, config: TimestampConfig, tokens: Any = ()) -> tuple[Time
             f'The mode "{config.mode}" turns RoPE angles, and {backbone.config.model_type} has no RoPE that can be '
             'turned. Use mode="embedding".'
         )
-    model = TimestampForCausalLM(config, backbone).eval()
+    model = TASKS[config.task](config, backbone).eval()
     if (encoding := model.time_channel.encoding) is not None:
         # A cycle that the search found is known to matter, so it starts louder than the oscillators that only might.
         encoding.periodic_norm.weight.data[: 2 * len(config.found_cycles_seconds)] = FOUND_CYCLE_GAIN
@@ -173,5 +191,4 @@ def wrap(backbone: Any, config: TimestampConfig, tokens: Any = ()) -> tuple[Time
             encoding.periodic_norm.weight.data[found:] = loudness[found:]
     if (lexicon := model.time_channel.lexicon) is not None:
         lexicon.tokens.copy_(torch.as_tensor(tokens))
-    model.time_channel.to(backbone.get_input_embeddings().weight.device)
     return model, probe.check(model)

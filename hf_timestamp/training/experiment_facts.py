@@ -10,7 +10,6 @@ from transformers import TrainingArguments
 from ..data.corpus import load_corpus
 from .arms import Arm, Setting, train_arm
 from .finetune import TRAINING_DEFAULTS, Recipe
-from .jobs import Runner, spread_table
 from .scoring import score_contexts
 
 MODEL = "EleutherAI/pythia-14m"

@@ -1,7 +1,6 @@
 """The whole job: split a corpus, convert a model, train it, save it and score it."""
 
 import hashlib
-import json
 import logging
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,10 +15,15 @@ from ..data.corpus import describe
 from ..data.splits import split_corpus
 from ..data.store import corpus_times
 from ..data.timelines import TimelineDataset
-from ..modeling import TimestampForCausalLM, TimestampProcessor
-from .conversion import add_timestamps, best_device, is_converted, load_checkpoint
+from ..modeling import TimestampConfig, TimestampForCausalLM, TimestampProcessor
+from ..modeling.cards import write_card
+from .conversion import add_timestamps
 from .evaluation import evaluate, fit_context
+from .fitting import MIN_SOURCE_COUNT
+from .growth import extend_timestamps
+from .loading import best_device, is_converted, load_checkpoint, require_peft
 from .output_folder import check_folder, check_same_run, claim_folder, read_run
+from .records import RESULTS_FILE, write_record
 from .trainer import TIME_LEARNING_RATE, TimestampTrainer
 
 logger = logging.getLogger(__name__)
@@ -38,6 +42,9 @@ TRAINING_DEFAULTS = {
 # A run resumed with another value of one of these would be neither the old run nor the new one.
 _FIXED_ON_RESUME = ("seed", "data_seed", "learning_rate", "lr_scheduler_type", "weight_decay", "optim")
 
+CAUSAL: dict[str, Any] = {"task": "text-generation", "start_token": True}
+LORA_LEARNING_RATE = 3e-4
+
 Scores = dict[str, dict[str, float]]
 
 
@@ -51,6 +58,8 @@ class Recipe:
     time_dropout: float = 0.1
     time_learning_rate: float = TIME_LEARNING_RATE
     sampled_tokens: int = 0
+    lora_rank: int | None = None
+    freeze_backbone: bool = False
     heldout_fraction: float = 0.05
     future_fraction: float = 0.05
 
@@ -60,13 +69,37 @@ def _times_digest(corpus: datasets.Dataset) -> str:
     return hashlib.sha256(np.sort(corpus_times(corpus)).data).hexdigest()[:32]
 
 
-def _start(name: str, recipe: Recipe, train: datasets.Dataset) -> tuple[TimestampForCausalLM, TimestampProcessor]:
+def choose_trainable(model: Any, recipe: Recipe) -> Any:
+    """The model with a LoRA adapter or a frozen backbone, if the recipe has one."""
+    if recipe.freeze_backbone:
+        if recipe.lora_rank is not None:
+            raise ValueError("Give --lora or --freeze-backbone, not both.")
+        return model.freeze_backbone()
+    if recipe.lora_rank is None:
+        return model
+    if hasattr(model, "peft_config"):
+        if (rank := model.active_peft_config.r) != recipe.lora_rank:
+            raise ValueError(f"This adapter has rank {rank}. Give --lora {rank} to train it further.")
+        return model
+    require_peft()
+    from peft import LoraConfig, get_peft_model
+
+    task, saved = ("CAUSAL_LM", None) if model.can_generate() else (None, ["label_head"])
+    sizes = {"r": recipe.lora_rank, "lora_alpha": 2 * recipe.lora_rank}
+    return get_peft_model(
+        model, LoraConfig(task_type=task, target_modules="all-linear", modules_to_save=saved, **sizes)
+    )
+
+
+def _start(name: str, recipe: Recipe, train: datasets.Dataset) -> tuple[Any, TimestampProcessor]:
     if not is_converted(name):
-        return add_timestamps(name, corpus=train, start_token=True, **recipe.conversion)
-    model, processor = load_checkpoint(name, dtype=torch.float32)
-    if fixed := [key for key, value in recipe.conversion.items() if getattr(model.config, key, None) != value]:
+        return add_timestamps(name, corpus=train, **(CAUSAL | recipe.conversion))
+    model, processor = load_checkpoint(name, merge=recipe.lora_rank is None, dtype=torch.float32)
+    settings = dict(recipe.conversion)
+    least = settings.pop("min_source_count", MIN_SOURCE_COUNT)
+    if fixed := [key for key, value in settings.items() if getattr(model.config, key, None) != value]:
         raise ValueError(f"{name} is already converted, so its {', '.join(fixed)} cannot be changed.")
-    logger.warning(f"{name} is already converted, and keeps its own time range and list of sources.")
+    extend_timestamps(model, processor, train, least)
     return model, processor
 
 
@@ -93,6 +126,7 @@ def finetune(
             logger.info(f"  {split}: {describe(part)}")
         set_seed(args.seed)
         model, processor = _start(name, recipe, splits["train"])
+        model = choose_trainable(model, recipe)
         length = fit_context(model, recipe.context_length)
         seed = args.seed if args.data_seed is None else args.data_seed
         contexts = TimelineDataset(splits["train"], processor, length, recipe.sampling, recipe.time_dropout, seed)
@@ -119,8 +153,11 @@ def finetune(
         claim_folder(folder, run, bool(resume))
     trainer.accelerator.wait_for_everyone()
     trainer.train(resume)
-    trainer.save_model()
+    trainer.save_model(_internal_call=True)  # a push waits for the scores
     trainer.save_state()
+    if trainer.is_fsdp_enabled:  # its processes would have to score the same number of batches
+        trainer.accelerator.wait_for_everyone()
+        model = load_checkpoint(folder)[0].to(args.device)
 
     scores = {
         split: evaluate(model, processor, part, length, recipe.sampling, max_eval_contexts)
@@ -128,7 +165,10 @@ def finetune(
         if split != "train" and len(part)
     }
     if args.should_save:
-        (folder / "results.json").write_text(json.dumps(scores, indent=2), encoding="utf-8")
+        write_record(folder / RESULTS_FILE, scores)
+        write_card(folder, TimestampConfig.from_pretrained(folder), scores)
+    if args.push_to_hub:
+        trainer.push_folder(folder, "End of training")
     return model.eval(), processor, scores
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..modeling.injection import OUTPUT_KEYWORD
-from ..modeling.modeling_timestamp import find_decoder
+from ..modeling.wrapper import find_decoder
 
 # A shift of the input passes through every layer, so its gradient is noisier and it moves more slowly.
 INPUT_GAIN, OUTPUT_GAIN = 0.3, 2.0

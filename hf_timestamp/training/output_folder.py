@@ -5,11 +5,18 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from .records import UNFINISHED, read_record, write_record
+from .records import RESULTS_FILE, UNFINISHED, read_record, write_record
 from .trainer import saved_step
 
 RUN_FILE = "_run.json"  # the underscore keeps the Trainer from uploading it
-_STALE = ("model*.safetensors*", "chat_template.jinja", "results.json")  # a new run may not write these again
+# A new run may not write these again.
+_STALE = (
+    "model*.safetensors*",
+    "adapter_model.safetensors",
+    "adapter_config.json",
+    "chat_template.jinja",
+    RESULTS_FILE,
+)
 
 
 def read_run(folder: str | Path) -> dict[str, Any] | None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 UNFINISHED = ".part"
+RESULTS_FILE = "results.json"
 
 
 def write_record(path: Path, content: Any) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from ..modeling import TimestampConfig, TimestampForCausalLM
+from ..modeling import TimestampConfig
 from ..modeling.configuration_timestamp import ROTATION_MODES
 from .measuring import sample_ids
 
@@ -30,6 +30,8 @@ def perturbed(module: nn.Module | None, size: float = 0.05) -> Iterator[None]:
 
 
 def _distance(logits: Tensor, others: Tensor) -> float:
+    if logits.ndim == 2:  # a classifier's, which may be a single number
+        return (logits.float() - others.float()).abs().max().item()
     return (logits.float().log_softmax(-1) - others.float().log_softmax(-1)).std().item()
 
 
@@ -41,15 +43,16 @@ class Probe:
         device = backbone.device
         self.ids = sample_ids(backbone, LENGTH)
         self.times = (config.origin_us + config.range_us // 11 * (1 + torch.arange(LENGTH)))[None].to(device)
-        self.logits = backbone(input_ids=self.ids).logits.float()
+        self.logits = backbone(input_ids=self.ids)[0].float()
         # Of the logits' spread: well above rounding, and well below the effect of a misplaced time.
-        self.tolerance = (2e-3 if backbone.dtype == torch.float32 else 0.25) * self.logits.std().item()
+        spread = self.logits.abs().max() if self.logits.ndim == 2 else self.logits.std()
+        self.tolerance = (2e-3 if backbone.dtype == torch.float32 else 0.25) * spread.item()
 
     def _close(self, found: Tensor, expected: Tensor) -> bool:
         return _distance(found, expected) <= self.tolerance
 
     @torch.no_grad()
-    def check(self, model: TimestampForCausalLM) -> bool:
+    def check(self, model: Any) -> bool:
         """Refuses a backbone on which the wrapper would be wrong. Returns whether examples can share a row."""
         config = model.config
         try:
@@ -60,13 +63,13 @@ class Probe:
             advice = ' Try mode="embedding".' if config.mode in ROTATION_MODES else ""
             raise ValueError(f'{config.text_config.model_type} cannot take the mode "{config.mode}": {fault}.{advice}')
         with perturbed(model.time_channel):
-            return self._packs(model)
+            return model.can_generate() and self._packs(model)
 
-    def _fault(self, model: TimestampForCausalLM) -> str | None:
+    def _fault(self, model: Any) -> str | None:
         channel, first = model.time_channel, self.times[:, :1].expand(-1, LENGTH)
 
         def run(times: Tensor) -> Tensor:
-            return model(input_ids=self.ids, timestamps=times).logits
+            return model(input_ids=self.ids, timestamps=times)[0]
 
         if model.config.mode != "fixed_rotation" and not self._close(run(self.times), self.logits):
             return "conversion would change its predictions"
@@ -74,6 +77,8 @@ class Probe:
             with perturbed(part):
                 if part is not None and torch.equal(run(first), run(first + model.config.range_us // 2 + 1)):
                     return "time would have no effect"
+        if not model.can_generate():
+            return None
         with perturbed(channel):
             whole = run(self.times)
             # Random angles can make a backbone magnify its rounding, but then a misplaced time shows all the more.
@@ -82,7 +87,7 @@ class Probe:
                 return "cached generation would differ from a full pass"
         return None
 
-    def _decoded(self, model: TimestampForCausalLM) -> Tensor:
+    def _decoded(self, model: Any) -> Tensor:
         """The logits of `generate`, made to choose the probe's own tokens."""
 
         def force(ids: Tensor, scores: Tensor) -> Tensor:
@@ -102,7 +107,7 @@ class Probe:
             model.generation_config = own
         return torch.stack(output.logits, dim=1)
 
-    def _packs(self, model: TimestampForCausalLM) -> bool:
+    def _packs(self, model: Any) -> bool:
         positions = torch.arange(LENGTH, device=self.ids.device).repeat(2)[None]
 
         def after(neighbour: Tensor) -> Tensor:

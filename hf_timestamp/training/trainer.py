@@ -1,6 +1,7 @@
 """The transformers `Trainer`, with what a time channel needs."""
 
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,14 @@ import torch
 from torch import Tensor
 from transformers import ProgressCallback, Trainer, TrainerCallback
 
-from ..data.collator import TimestampCollator
+from ..data.collator import TimestampCollator, TimestampPaddingCollator
 from .loss import head_loss
+from .publishing import push_checkpoint
+
+logger = logging.getLogger(__name__)
 
 TIME_LEARNING_RATE = 3e-3
+MASK_PROBABILITY = 0.15
 # Most of the lexicon's tokens come up in few batches, so they take long steps. Adam's epsilon is about the gradient of
 # one occurrence, or a token that never came would fall as fast as one that came rises.
 LEXICON_RATE_FACTOR, LEXICON_EPSILON = 20, 3e-4
@@ -58,15 +63,25 @@ class TimestampTrainer(Trainer):
     ) -> None:
         if kwargs.get("data_collator") is None and hasattr(kwargs.get("processing_class"), "can_pack"):
             kwargs["data_collator"] = TimestampCollator(kwargs["processing_class"])
+            task = getattr(getattr(kwargs.get("model", args[0] if args else None), "config", None), "task", None)
+            if task in ("fill-mask", "text-classification"):
+                masked = MASK_PROBABILITY * (task == "fill-mask")
+                kwargs["data_collator"] = TimestampPaddingCollator(kwargs["processing_class"], masked)
         super().__init__(*args, **kwargs)
+        if self.is_fsdp_enabled and self.accelerator.is_fsdp2:
+            from .sharding import shard_time_channel
+
+            mesh, plan = self.accelerator.torch_device_mesh, self.accelerator.parallelism_config
+            offload = self.accelerator.state.fsdp_plugin.cpu_offload
+            shard_time_channel(self.model, mesh=mesh and mesh[tuple(plan.fsdp_dim_names)], offload_policy=offload)
         if self.args.use_liger_kernel:
             raise ValueError("Liger's kernels give RoPE angles no gradient. Leave use_liger_kernel off.")
         if self.args.label_smoothing_factor:
             raise ValueError("The Trainer's label smoothing would not shift this model's labels. Leave it at 0.")
         if sampled_tokens < 0 or (sampled_tokens and not self._fuses_head()):
             raise ValueError(
-                f"sampled_tokens is {sampled_tokens}. It must not be negative, and it needs a causal model whose logits "
-                "come from one linear layer, without FSDP or DeepSpeed."
+                f"sampled_tokens is {sampled_tokens}. It must not be negative, and it needs a causal model whose "
+                "logits come from one linear layer, without FSDP or DeepSpeed."
             )
         self.time_learning_rate, self.sampled_tokens = time_learning_rate, sampled_tokens
         if hasattr(self.train_dataset, "set_epoch"):
@@ -123,9 +138,35 @@ class TimestampTrainer(Trainer):
         return loss
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
+        shards = (p.to_local() if hasattr(p, "to_local") else p for p in self.model.parameters())
+        faults = torch.tensor(sum(not shard.isfinite().all() for shard in shards), device=self.args.device)
+        if self.accelerator.reduce(faults) if self.is_fsdp_enabled else faults:
             self._stop(f"The weights are not finite after step {self.state.global_step}")
         super().save_model(*args, **kwargs)
+
+    def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
+        self.args.hub_private_repo = self.args.hub_private_repo is not False
+        super().init_hf_repo(*args, **kwargs)
+
+    def push_folder(self, folder: str | os.PathLike, commit_message: str | None, **options: Any) -> Any:
+        """Uploads the checkpoint alone. The stock Trainer uploads every file, and some hold local paths."""
+        if not self.is_world_process_zero():
+            return None
+        repo_id = self.hub_model_id or self.args.hub_model_id or Path(self.args.output_dir).absolute().name
+        own = {"private": self.args.hub_private_repo, "token": self.args.hub_token, "revision": self.args.hub_revision}
+        options = own | {name: value for name, value in options.items() if value is not None}
+        return push_checkpoint(folder, repo_id, commit_message=commit_message, **options)
+
+    def push_to_hub(self, commit_message: str | None = "End of training", blocking: bool = True, **options: Any) -> Any:
+        self.save_model(_internal_call=True)
+        return self.push_folder(self.args.output_dir, commit_message, **options)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self.args.hub_strategy != "end":
+            try:
+                self.push_folder(checkpoint_folder, f"Training in progress, step {self.state.global_step}")
+            except OSError as error:
+                logger.warning(f"Training goes on. {error}")
 
     def _clip_grad_norm(self, model: Any) -> Any:
         if self.is_fsdp_enabled and not self.accelerator.is_fsdp2:  # the first FSDP can clip only all its parameters

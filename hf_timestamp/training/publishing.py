@@ -1,0 +1,58 @@
+"""Pushes a saved checkpoint to the Hub."""
+
+import logging
+import os
+import shlex
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.errors import HFValidationError
+
+from ..modeling import TimestampConfig
+from ..modeling.cards import is_replaceable, write_card
+from ..modeling.hub import has_local_base, upload_checkpoint
+from .loading import is_converted, load_checkpoint
+from .records import RESULTS_FILE, read_record
+
+logger = logging.getLogger(__name__)
+
+
+def _merge(adapter: Path, folder: str) -> None:
+    model, processor = load_checkpoint(adapter)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    write_card(folder, model.config, read_record(adapter / RESULTS_FILE))
+    if not is_replaceable(adapter / "README.md"):
+        shutil.copy(adapter / "README.md", folder)
+
+
+def push_checkpoint(
+    folder: str | os.PathLike, repo_id: str, private: bool | None = None, merge: bool = False, **options: Any
+) -> Any:
+    """Uploads a folder's weights, code, processor and card, and changes nothing in it.
+
+    Args:
+        private: A new repository is private unless this is False.
+        merge: Uploads an adapter merged into its base. One whose base is a local folder is always merged.
+        options: `token`, `revision`, `commit_message`, `commit_description` and `create_pr`.
+    """
+    if not Path(folder, "config.json").is_file() or not is_converted(folder):
+        raise ValueError(f"{folder} is not a folder with a checkpoint of hf_timestamp.")
+    config = TimestampConfig.from_pretrained(folder)
+    with tempfile.TemporaryDirectory() as merged:
+        if merge := has_local_base(config) or (merge and config.adapter_base is not None):
+            logger.info("Merging the adapter into its base, for the upload.")
+            _merge(Path(folder), merged)
+        try:
+            return upload_checkpoint(merged if merge else folder, repo_id, private, **options)
+        except Exception as error:  # the HTTP client's errors share no base class across releases of huggingface_hub
+            if type(error) in (ValueError, TypeError, HFValidationError):
+                raise
+            retry = ["hf-timestamp", "push", str(folder), repo_id, *["--public"] * (private is False)]
+            retry += ["--merge"] * merge + (["--revision", options["revision"]] if options.get("revision") else [])
+            raise OSError(
+                f"The push failed: {error}\nThe checkpoint in {folder} is whole. Check the network and your login, "
+                f"then retry with: {shlex.join(retry)}"
+            ) from error

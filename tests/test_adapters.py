@@ -1,0 +1,110 @@
+"""LoRA, and the time channel alone on a frozen backbone."""
+
+import copy
+import json
+import shutil
+
+import pytest
+import torch
+from helpers import close, gap, posts, shake
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from test_checkpoints import CALL
+from test_commands import refusal
+from test_training import arguments, trainer_for
+from transformers import AutoModelForCausalLM
+
+from hf_timestamp import add_timestamps, load_corpus
+from hf_timestamp.cli.main import main
+from hf_timestamp.training.loading import load_checkpoint
+
+
+@pytest.fixture(scope="module")
+def corpus():
+    return load_corpus(posts(), source="author")
+
+
+def lora(**options):
+    return LoraConfig(**{"task_type": "CAUSAL_LM", "target_modules": "all-linear", "r": 2} | options)
+
+
+def changed(model, before):
+    return {name for name, weight in model.named_parameters() if not torch.equal(weight, before[name])}
+
+
+@pytest.mark.parametrize(("family", "saved_first"), [("llama", False), ("gpt_neox", False), ("gpt_neox", True)])
+def test_a_plain_adapter_trains_saves_loads_and_merges_with_time(backbone, corpus, tmp_path, family, saved_first):
+    model, processor = add_timestamps(backbone(family), "both", corpus=corpus)
+    if saved_first:
+        shake(model).save_pretrained(tmp_path / "base")
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    inputs = processor(**CALL)
+    plain, model = model(**inputs).logits, get_peft_model(model, lora())
+    before = copy.deepcopy(dict(model.named_parameters()))
+    trainer_for(model, processor, corpus, arguments(tmp_path, learning_rate=1e-2)).train()
+    assert changed(model, before) == {name for name in before if "lora_" in name or "modules_to_save" in name}
+    assert not any("time_channel" in name and "lora_" in name for name in before)
+    expected = model.eval()(**inputs).logits
+    assert gap(expected, model(**processor(**CALL | {"timestamps": "2019"})).logits) > 1e-2
+
+    model.save_pretrained(tmp_path / "adapter")
+    close(AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")(**inputs).logits, expected)
+    loaded = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    assert torch.equal(loaded.generate(**inputs, max_new_tokens=3), model.generate(**inputs, max_new_tokens=3))
+    with loaded.disable_adapter():
+        close(loaded(**inputs).logits, plain)
+    loaded.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert json.loads((tmp_path / "merged/config.json").read_text())["adapter_base"] is None
+    close(AutoModelForCausalLM.from_pretrained(tmp_path / "merged")(**inputs).logits, expected)
+    shutil.move(tmp_path / "adapter", tmp_path / "moved")
+    close(AutoModelForCausalLM.from_pretrained(tmp_path / "moved")(**inputs).logits, expected)
+
+
+def test_add_adapter_holds_the_time_channel_too(convert, tmp_path):
+    model, processor = convert()
+    model.add_adapter(lora(init_lora_weights=False))
+    assert all(weight.requires_grad for weight in shake(model.time_channel.modules_to_save).parameters())
+    model.save_pretrained(tmp_path)
+    close(AutoModelForCausalLM.from_pretrained(tmp_path)(**processor(**CALL)).logits, model(**processor(**CALL)).logits)
+
+
+def test_a_second_adapter_without_the_channel_is_refused(convert):
+    model, processor = convert()
+    model = get_peft_model(model, lora())
+    model.add_adapter("other", lora())
+    model.set_adapter("other")
+    with pytest.raises(ValueError, match="modules_to_save"):
+        model(**processor(**CALL))
+
+
+def test_a_frozen_backbone_trains_the_channel_alone(convert, corpus, tmp_path):
+    model, processor = convert(corpus=corpus)
+    before = copy.deepcopy(dict(model.named_parameters()))
+    trainer_for(model.freeze_backbone(), processor, corpus, arguments(tmp_path, gradient_checkpointing=True)).train()
+    assert changed(model, before) == {name for name in before if "time_channel" in name}
+    with pytest.raises(ValueError, match="no parameters of its own"):
+        convert("ordinal", sources=[])[0].freeze_backbone()
+
+
+def test_the_commands_take_an_adapter(backbone, posts_csv, tmp_path, capsys):
+    def flags(model, name, data=posts_csv):
+        words = "--lora 2 --source-column author --context-length 32 --max-steps 4 --save-steps 2 --learning-rate 0.01"
+        return ["train", "--model", str(model), "--data", data, "--output-dir", str(tmp_path / name), *words.split()]
+
+    main(flags(backbone(), "first"))
+    assert not (tmp_path / "first/model.safetensors").exists()
+    expected = load_checkpoint(tmp_path / "first")[0].state_dict()
+    shutil.rmtree(tmp_path / "first/checkpoint-4")
+    main([*flags(backbone(), "first"), "--resume"])
+    close(load_checkpoint(tmp_path / "first")[0].state_dict(), expected, 1e-6)
+    capsys.readouterr()
+    main(["evaluate", str(tmp_path / "first"), "--data", posts_csv, "--source-column", "author", "--json"])
+    scores = json.loads((tmp_path / "first/results.json").read_text())
+    assert json.loads(capsys.readouterr().out)["future"] == pytest.approx(scores["future"], abs=1e-4)
+    main(["inspect", str(tmp_path / "first")])
+
+    later = posts().assign(created_at=lambda frame: frame.created_at + (frame.created_at.max() - frame.created_at[0]))
+    later.assign(author="dee").to_csv(tmp_path / "later.csv")
+    main(flags(tmp_path / "first", "second", str(tmp_path / "later.csv")))
+    model, processor = load_checkpoint(tmp_path / "second")
+    assert processor.sources == ["ann", "bo", "cy", "dee"] and model.time_channel.added_shift.weight.any()
+    assert "rank 2" in refusal(capsys, *flags(tmp_path / "first", "third"), "--lora", "4")
