@@ -73,7 +73,8 @@ def try_mode(backbone: torch.nn.Module, mode: str) -> str:
     faults = [] if _same(model(**plain, **DATED).logits, backbone(**plain).logits) else ["identity"]
     with perturbed(model.time_channel):
         with torch.enable_grad():
-            model(**plain, **DATED).logits.square().mean().backward()
+            model.train()(**plain, **DATED).logits.square().mean().backward()
+        model.eval()
         faults += [name for name, p in model.time_channel.named_parameters() if p.grad is None or not p.grad.any()]
         for check in (padding, caching, saving):
             if not _passes(check, model, plain | DATED) and _passes(check, backbone, plain):

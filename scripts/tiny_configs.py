@@ -19,11 +19,12 @@ _SIZES = {
     4: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads encoder_attention_heads "
     "num_key_value_heads num_kv_heads num_experts num_local_experts n_routed_experts moe_num_experts "
     "linear_num_key_heads linear_num_value_heads linear_num_heads index_n_heads zero_expert_num",
-    2: "num_experts_per_tok moe_topk moe_k top_k_experts",
+    2: "num_experts_per_tok moe_topk moe_k top_k_experts num_experts_per_token",
     1: "n_group topk_group first_k_dense_replace mamba_n_groups n_groups",
     0: "num_kv_shared_layers num_nextn_predict_layers",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
+NEEDED = "head_dim num_key_value_heads num_experts_per_tok n_routed_experts n_group topk_group".split()
 DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers depth".split()
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
 
@@ -31,11 +32,19 @@ _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
 # What a family needs beyond that to be consistent.
 SPECIAL = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
+    "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dots1": {"n_shared_experts": 1},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"], "position_embedding_type": "rope"},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
+    "zaya": {"num_experts_per_tok": 1},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -48,13 +57,15 @@ def _shrink(settings: dict) -> dict:
     kept = sorted({0, 1, *map(kinds.index, kinds)})
     small = {}
     for name, value in settings.items():
-        if isinstance(value, dict):
+        if name == "per_layer_config" and value:
+            value = {kept.index(int(n)): _shrink(layer) for n, layer in value.items() if int(n) in kept}
+        elif isinstance(value, dict):
             value = _shrink(value)
         elif name in lists:
             value = [SIZES.get(name, value[n]) for n in kept]
         elif name in DEPTHS and value:
             value = len(kept)
-        elif name in SIZES and type(value) is int and value > 0:
+        elif name in SIZES and (type(value) is int and value > 0 or value is None and name in NEEDED):
             value = SIZES[name]
         elif name in TOKENS:
             value = TOKENS[name]

@@ -64,7 +64,8 @@ def inject(decoder: Any, inputs: dict[str, Any]) -> tuple[dict[str, Any], Usage 
     if embeds is None:
         embeds = decoder.get_input_embeddings()(input_ids)
         if getattr(decoder, "hidden_size_per_layer_input", None):  # Gemma's per-layer embeddings need the token ids
-            inputs["per_layer_inputs"] = decoder.get_per_layer_inputs(input_ids, embeds)
+            wanted = len(inspect.signature(decoder.get_per_layer_inputs).parameters)
+            inputs["per_layer_inputs"] = decoder.get_per_layer_inputs(*(input_ids, embeds)[:wanted])
 
     shape, device = embeds.shape[:2], embeds.device
     timestamps = require_timestamps(timestamps) if config.uses_time else torch.full(shape, UNKNOWN_TIME, device=device)

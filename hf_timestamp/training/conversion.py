@@ -168,6 +168,8 @@ def add_timestamps(
 
 def wrap(backbone: Any, config: TimestampConfig, tokens: Any = ()) -> tuple[Any, bool]:
     """Completes `config` from the backbone, wraps it and checks the result. Also says whether examples can pack."""
+    if type(backbone.config) not in TASKS[config.task].backbone_class._model_mapping:
+        raise ValueError(f"No Auto class builds a {backbone.config.model_type}, so its checkpoint would not load again.")
     probe = Probe(backbone.eval(), config)
     config._attn_implementation = backbone.config._attn_implementation
     config.text_config, config.dtype = backbone.config, backbone.dtype
