@@ -1,5 +1,6 @@
-"""Reproduces the figures in docs/periods.md.
+"""Reproduces the figures in docs/periods.md and docs/results.md.
 
+facts         who held an office on dates that were not trained on
 forecast      every forecasting table
 trust         one trust run; the last line is JSON with its `accuracy`
 trust-tables  every trust table
@@ -11,12 +12,13 @@ import json
 import os
 from pathlib import Path
 
+from hf_timestamp.training.experiment_facts import facts_tables
 from hf_timestamp.training.experiment_forecast import forecast_tables
 from hf_timestamp.training.experiment_text import text_tables
 from hf_timestamp.training.experiment_trust import ARMS, trust_run, trust_tables
 from hf_timestamp.training.jobs import Runner
 
-TABLES = {"forecast": forecast_tables, "trust-tables": trust_tables, "text": text_tables}
+TABLES = {"facts": facts_tables, "forecast": forecast_tables, "trust-tables": trust_tables, "text": text_tables}
 
 
 def main() -> None:
@@ -31,9 +33,11 @@ def main() -> None:
         tables = experiments.add_parser(name)
         tables.add_argument("--runs", type=Path, default=Path("runs"), help="where finished runs are kept")
         tables.add_argument("--workers", type=int, default=os.cpu_count())
+    experiments.choices["facts"].add_argument("--data", required=True, help="the officeholders' Parquet file")
     options = parser.parse_args()
     if options.experiment in TABLES:
-        print(TABLES[options.experiment](Runner(options.runs, options.workers)))
+        data = [options.data] if options.experiment == "facts" else []
+        print(TABLES[options.experiment](Runner(options.runs, options.workers), *data))
         return
     try:
         print(json.dumps(trust_run(options.sources, options.period_days, options.seed, **ARMS[options.arm])))

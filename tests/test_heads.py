@@ -75,7 +75,7 @@ def test_a_masked_lm_is_recognised_and_trains(tmp_path):
 def test_a_causal_checkpoint_opens_bare_and_learns_to_classify_by_date(convert, tmp_path):
     causal, processor = convert("embedding", "gpt_neox", corpus=load_corpus(posts()), cycles=[])
     causal.save_pretrained(tmp_path)
-    close(AutoModel.from_pretrained(tmp_path)(**processor(**CALL))[0], causal.base_model(**processor(**CALL))[0])
+    close(*(bare(**processor(**CALL))[0][0] for bare in (AutoModel.from_pretrained(tmp_path), causal.base_model)))
     model = AutoModelForSequenceClassification.from_pretrained(tmp_path, num_labels=3)
     years = ["2002", "2010", "2018"]
     examples = [processor("a" * size, year) | {"label": n} for n, year in enumerate(years) for size in (1, 2, 3)]

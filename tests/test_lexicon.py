@@ -49,9 +49,18 @@ def test_it_reaches_generation_labels_and_checkpoints(convert, corpus, tmp_path)
     close(generated.logits[0], output.logits[:, -1])
     model.save_pretrained(tmp_path)
     close(AutoModelForCausalLM.from_pretrained(tmp_path)(**inputs).logits, output.logits)
-    assert TimestampForEventLabels.from_language_model(model, ["y"]).time_channel.lexicon is None
     model.time_channel.lexicon.weight.data.zero_()
     assert gap(model(**inputs).logits, output.logits) > 0.05
+
+
+def test_a_label_head_has_a_lexicon_of_its_labels(convert, corpus, tmp_path):
+    model, processor = convert(corpus=corpus)
+    labeller = TimestampForEventLabels.from_language_model(model, ["a", "b"])
+    assert len(model.time_channel.lexicon.tokens) == model.config.lexicon_size > 2
+    labeller.time_channel.lexicon.weight.data[1, 1:] = 1
+    labeller.save_pretrained(tmp_path)
+    inputs = processor(["ab", "ab"], ["1990", "2030"], return_tensors="pt")
+    close(type(labeller).from_pretrained(tmp_path)(**inputs).logits[:, -1], torch.tensor([[0, -5.5], [0, 5.5]]))
 
 
 def test_the_experts_balancing_loss_is_kept(convert, corpus):

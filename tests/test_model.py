@@ -218,7 +218,9 @@ def test_each_attention_kernel_gives_the_same_logits(convert, tmp_path, attentio
 def test_a_device_map_with_offloading_keeps_time(convert, tmp_path, offloaded):
     model, processor = convert(family="gpt_neox", corpus=load_corpus(posts()))
     model.save_pretrained(tmp_path)
-    places = {"": "cpu", f"language_model.gpt_neox.{offloaded}": "disk"}
+    parts = "embed_in emb_dropout layers.0 layers.1 final_layer_norm rotary_emb time_channel".split()
+    places = {f"language_model.gpt_neox.{part}": "disk" if part == offloaded else "cpu" for part in parts}
+    places |= {name: "cpu" for name, module in model.named_modules() if module is model.get_output_embeddings()}
     loaded = TimestampForCausalLM.from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "disk")
     assert any(parameter.is_meta for parameter in loaded.parameters())
     close(logits(loaded, processor, "2003", "ann"), logits(model, processor, "2003", "ann"))

@@ -71,3 +71,13 @@ def load_base(model_class: Any, config: Any, /, **kwargs: Any) -> Any:
     model = model_class(config, backbone).eval()
     model.origin = origin
     return model
+
+
+def load_adapter(model: Any, location: str, name: str, **hub: Any) -> dict[str, list[str]]:
+    """Adapts `model` in place. Some releases of transformers skip the time channel in their own `load_adapter`."""
+    peft = import_module("peft")
+    config = peft.PeftConfig.from_pretrained(location, **hub)
+    config.inference_mode = True
+    report = peft.PeftModel(model, config, name).load_adapter(location, name, **hub)
+    model._hf_peft_config_loaded = True
+    return report._asdict()

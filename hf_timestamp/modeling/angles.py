@@ -1,6 +1,8 @@
 """The angles that time adds to RoPE. Each module gives Θ − p·θ, which `rotary.py` adds to the backbone's own angle."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,13 +46,16 @@ class SirenAngles(nn.Module):
         columns.append(trend if self.config.angles == "paper003" else 2 * trend.clamp(0, 1) - 1)
         return torch.stack(columns, dim=-1).to(self.omega)
 
-    def forward(self, times: Tensor, known: Tensor) -> Tensor:
-        """f(T)·ω (n, pairs). An unknown time gets the head's bias alone."""
+    def forward(self, times: Tensor, known: Tensor, then: Callable[[Tensor], Any] = lambda angles: angles) -> Any:
+        """f(T)·ω (n, pairs). An unknown time gets the head's bias alone.
+
+        `then` may call `offset`: λ, if it is offloaded, is in memory only during this call.
+        """
         features = periodic = self.tap(self.features(times))
         for layer in self.siren:
             periodic = torch.sin(SIREN_OMEGA_0 * layer(periodic))
         hidden = torch.cat([periodic, self.relu(features)], dim=-1) * known[:, None]
-        return self.head(hidden) * self.omega
+        return then(self.head(hidden) * self.omega)
 
     def offset(self, temporal: Tensor, positions: Tensor, theta: Tensor) -> Tensor:
         """Θ − p·θ = f(T)·ω + (λ − 1)·p·θ (batch, length, pairs)."""
@@ -64,9 +69,9 @@ class FixedAngles(nn.Module):
         super().__init__()
         self.config = config
 
-    def forward(self, times: Tensor, known: Tensor) -> Tensor:
+    def forward(self, times: Tensor, known: Tensor, then: Callable[[Tensor], Any] = lambda angles: angles) -> Any:
         """Microseconds since the origin (n, 1), still int64. An unknown time gets 0."""
-        return ((times - self.config.origin_us) * known)[:, None]
+        return then(((times - self.config.origin_us) * known)[:, None])
 
     def offset(self, temporal: Tensor, positions: Tensor, theta: Tensor) -> Tensor:
         """Θ − p·θ (batch, length, pairs)."""

@@ -57,9 +57,9 @@ def _results(scores: dict[str, dict[str, float]] | None) -> str:
     if not scores:
         return "None were measured for these weights."
     names = [name for name in _SCORES if name in next(iter(scores.values()))]
-    rows = [["Split", *map(_SCORES.get, names), "Tokens"], ["---"] * (len(names) + 2)]
+    rows = [["Split", *(_SCORES[name] for name in names), "Tokens"], ["---"] * (len(names) + 2)]
     rows += [[_SPLITS[split], *(f"{s[n]:.3f}" for n in names), f"{s['tokens']:,}"] for split, s in scores.items()]
-    table = "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
+    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
     return f"The loss in nats per token, on events of the training corpus that were not trained on.\n\n{table}"
 
 

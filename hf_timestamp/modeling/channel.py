@@ -80,15 +80,18 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
             added = None if self.added_ramps is None else self.added_ramps(times).float().to(times.device)
             shift = self._shift(times, known, added, time_index, source_ids)
             usage = None if self.lexicon is None else self.lexicon(times, known, time_index)
-            if self.angles is None:
+            if (angles := self.angles) is None:
                 return Timing(shift, [], usage)
-            angles = self.angles(times, known)
-            if self.added_angles is not None:
-                angles = angles + self.added_angles(added)
-            # Attention sees only differences of angles, so one date on every token would cancel. Each example's first
-            # token stays undated, and the others read the date against it.
-            temporal = nn.functional.embedding(time_index, angles) * ~starts[..., None]
-            return Timing(shift, [self.angles.offset(temporal, positions, theta) for theta in thetas], usage)
+
+            def offsets(temporal: Tensor) -> list[Tensor]:
+                if self.added_angles is not None:
+                    temporal = temporal + self.added_angles(added)
+                # Attention sees only differences of angles, so one date on every token would cancel. Each example's
+                # first token stays undated, and the others read the date against it.
+                temporal = nn.functional.embedding(time_index, temporal) * ~starts[..., None]
+                return [angles.offset(temporal, positions, theta) for theta in thetas]
+
+            return Timing(shift, angles(times, known, offsets), usage)
 
     def _shift(
         self, times: Tensor, known: Tensor, added: Tensor | None, index: Tensor, source_ids: Tensor

@@ -154,6 +154,10 @@ class TimestampConfig(TimeConfig):
     def learns_time(self) -> bool:
         return self.mode in (*EMBEDDING_MODES, *LEARNED_ROTATION_MODES)
 
+    @property
+    def can_have_lexicon(self) -> bool:
+        return self.mode in EMBEDDING_MODES and self.encoding == "fitted" and bool(self.knots_us)
+
     def get_text_config(self, *args: Any, **kwargs: Any) -> transformers.PreTrainedConfig:
         return self if self.text_config is None else self.text_config.get_text_config(*args, **kwargs)
 

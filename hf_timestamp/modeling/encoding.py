@@ -133,7 +133,7 @@ class TimeEncoding(KeepsFloat32):
         x = to_float64(times) / DAY_US if self.config.encoding == "paper002" else normalise(times, self.config)
         if self.config.encoding == "fitted":
             x = x.clamp(0, 1)
-        hidden = self.trend_in(x[..., None].to(self.trend_norm.weight))
+        hidden = self.trend_in(x[..., None].to(times.device, self.trend_norm.weight.dtype))
         hidden = nn.functional.dropout(hidden, self.trend_dropout, dropout)
         return 0.1 * self.trend_norm(self.trend_out(nn.functional.gelu(hidden)))
 

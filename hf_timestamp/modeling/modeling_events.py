@@ -11,6 +11,7 @@ from transformers.modeling_outputs import TokenClassifierOutput
 from .configuration_timestamp import TimestampConfig
 from .injection import inject
 from .layers import Dense, reset_module
+from .lexicon import Lexicon
 from .modeling_timestamp import TimestampForCausalLM
 from .wrapper import TimestampWrapper, attach, find_decoder
 
@@ -36,8 +37,12 @@ class TimestampForEventLabels(TimestampWrapper):
         """Puts a new head on a converted model's decoder. The two models then share their weights."""
         decoder = copy.deepcopy(model.base_model, {id(weight): weight for weight in model.parameters()})
         config = copy.copy(model.config)
-        decoder.time_channel.lexicon, config.lexicon_size = None, 0  # it serves only to predict text
         config.id2label, config.label2id = dict(enumerate(labels)), {name: n for n, name in enumerate(labels)}
+        # The labels take the place of the tokens in the lexicon, which then follows each label's rate through time.
+        config.plain_head, config.lexicon_size = False, len(labels) * config.can_have_lexicon
+        decoder.time_channel.lexicon = (
+            Lexicon(config).apply(reset_module).to(model.device) if config.lexicon_size else None
+        )
         labeller = cls(config, decoder)
         labeller.processor = model.processor
         labeller.label_head.to(model.device, model.dtype)
@@ -65,7 +70,9 @@ class TimestampForEventLabels(TimestampWrapper):
         }
         inputs = {name: value for name, value in inputs.items() if value is not None}
         inputs |= {"timestamps": timestamps, "source_ids": source_ids, **kwargs, "use_cache": False}
-        logits = self.label_head(self.decoder(**inject(self.decoder, inputs)[0])[0])
+        inputs, usage = inject(self.decoder, inputs)
+        logits = self.label_head(self.decoder(**inputs)[0])
+        logits = logits if usage is None else usage.add_to(logits)
         if labels is None:
             return TokenClassifierOutput(logits=logits)
         scored = labels != -100

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from torch import nn
 from transformers import PreTrainedConfig
 
-from .adapters import HUB_OPTIONS, adopt, load_base, weights_origin
+from .adapters import HUB_OPTIONS, adopt, load_adapter, load_base, weights_origin
 from .cards import write_card
 from .channel import TimeChannel, TimestampPreTrainedModel
 from .configuration_timestamp import ROTATION_MODES, TimestampConfig
@@ -110,8 +110,8 @@ class TimestampWrapper(TimestampPreTrainedModel):
         wants_report = kwargs.pop("output_loading_info", False)
         model = load_base(cls, config, **kwargs)
         adapter = (kwargs.get("adapter_kwargs") or {}).get("_adapter_model_path", name)
-        report = model.load_adapter(str(adapter), kwargs.get("adapter_name"), adapter_kwargs=hub)
-        return (model, report.to_dict()) if wants_report else model
+        report = load_adapter(model, str(adapter), kwargs.get("adapter_name", "default"), **hub)
+        return (model, report) if wants_report else model
 
     def save_pretrained(self, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("push_to_hub"):

@@ -129,6 +129,11 @@ def train_arm(setting: Setting, arm: Arm, seed: int) -> tuple[TimestampTrainer, 
     return trainer, scored
 
 
+def text_tokens(trainer: TimestampTrainer) -> int:
+    """About how many tokens of the events themselves were trained on."""
+    return round(trainer.state.epoch * int(trainer.train_dataset.pieces.cost[-1]))
+
+
 def run_arm(setting: Setting, arm: Arm, seed: int, model_folder: Path | None) -> dict[str, Any]:
     """Trains one arm with one seed, and scores it."""
     trainer, scored = train_arm(setting, arm, seed)
@@ -138,12 +143,11 @@ def run_arm(setting: Setting, arm: Arm, seed: int, model_folder: Path | None) ->
     if arm.date_format is None:
         del scored["validation"]  # it serves only to choose the prefix's format
     added = sum(parameter.numel() for parameter in model.time_channel.parameters())
-    text_tokens = trainer.state.epoch * int(trainer.train_dataset.pieces.cost[-1])
     return {
         "added_parameters": added,
         "parameter_overhead": added / (model.num_parameters() - added),
-        "text_tokens": round(text_tokens),
-        "text_tokens_per_second": text_tokens / logs[-1]["train_runtime"],
+        "text_tokens": text_tokens(trainer),
+        "text_tokens_per_second": text_tokens(trainer) / logs[-1]["train_runtime"],
         "lambda": {log["step"]: log["lambda"] for log in logs if "lambda" in log},
         "splits": {
             name: _summarise(score_contexts(model, part, setting.max_eval_contexts, 0), part, setting.labels)

@@ -44,7 +44,6 @@ from .selfcheck import Probe
 logger = logging.getLogger(__name__)
 
 FOUND_CYCLE_GAIN = 8.0
-QUIETING = 0.0
 LEXICON_SIZE = 10_000
 
 
@@ -160,7 +159,7 @@ def add_timestamps(
         found = search_cycles(*wording_signals(corpus, processor), encoding_dim, config.cycles_seconds)
         config.found_cycles_seconds, config.cycles_seconds = found, list(dict.fromkeys(found + config.cycles_seconds))
     backbone = TASKS[config.task].backbone_class.from_pretrained(name_or_path, dtype=dtype, **load_kwargs)
-    tokens = common_tokens(corpus, processor, lexicon_size) if embeds and causal and corpus is not None else ()
+    tokens = common_tokens(corpus, processor, lexicon_size) if causal and config.can_have_lexicon else ()
     model, processor.can_pack = wrap(backbone, config, tokens)
     model.processor, model.origin = processor, weights_origin(name_or_path, hub)
     return model, processor
@@ -169,7 +168,9 @@ def add_timestamps(
 def wrap(backbone: Any, config: TimestampConfig, tokens: Any = ()) -> tuple[Any, bool]:
     """Completes `config` from the backbone, wraps it and checks the result. Also says whether examples can pack."""
     if type(backbone.config) not in TASKS[config.task].backbone_class._model_mapping:
-        raise ValueError(f"No Auto class builds a {backbone.config.model_type}, so its checkpoint would not load again.")
+        raise ValueError(
+            f"No Auto class builds a {backbone.config.model_type}, so its checkpoint would not load again."
+        )
     probe = Probe(backbone.eval(), config)
     config._attn_implementation = backbone.config._attn_implementation
     config.text_config, config.dtype = backbone.config, backbone.dtype
@@ -187,10 +188,6 @@ def wrap(backbone: Any, config: TimestampConfig, tokens: Any = ()) -> tuple[Any,
     if (encoding := model.time_channel.encoding) is not None:
         # A cycle that the search found is known to matter, so it starts louder than the oscillators that only might.
         encoding.periodic_norm.weight.data[: 2 * len(config.found_cycles_seconds)] = FOUND_CYCLE_GAIN
-        if config.encoding == "fitted":
-            loudness = (encoding.bank.period_us / config.range_us).clamp(1 / config.drift_turns, 1) ** QUIETING
-            found = 2 * len(config.found_cycles_seconds)
-            encoding.periodic_norm.weight.data[found:] = loudness[found:]
     if (lexicon := model.time_channel.lexicon) is not None:
         lexicon.tokens.copy_(torch.as_tensor(tokens))
     return model, probe.check(model)

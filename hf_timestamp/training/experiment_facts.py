@@ -8,12 +8,13 @@ import pandas as pd
 from transformers import TrainingArguments
 
 from ..data.corpus import load_corpus
-from .arms import Arm, Setting, train_arm
+from .arms import Arm, Setting, text_tokens, train_arm
 from .finetune import TRAINING_DEFAULTS, Recipe
 from .scoring import score_contexts
 
 MODEL = "EleutherAI/pythia-14m"
-STEPS, BATCH = 400, 128
+STEPS, BATCH, LEARNING_RATE = 300, 128, 1e-3
+ARMS = {"embedding": Arm("embedding", False), "text_prefix": Arm("ordinal", False, "%Y")}
 
 
 def split_dates(facts: pd.DataFrame) -> dict[str, pd.DataFrame]:
@@ -24,27 +25,15 @@ def split_dates(facts: pd.DataFrame) -> dict[str, pd.DataFrame]:
     return {"train": facts[~turn.isin([0, 3])]} | asked
 
 
-def facts_run(
-    data: str,
-    mode: str,
-    date_format: str | None,
-    rate: float,
-    seed: int,
-    steps: int = STEPS,
-    model: str = MODEL,
-    tlr=3e-3,
-    **conv,
-) -> dict[str, Any]:
+def facts_run(data: str, arm: str, seed: int, steps: int = STEPS) -> dict[str, Any]:
     """The share of each split's facts for which greedy decoding would not write exactly the answer."""
     frames = split_dates(pd.read_parquet(data))
     splits = {name: load_corpus(frame[["text", "timestamp"]]) for name, frame in frames.items()}
+    recipe = Recipe({}, sampling="single", sampled_tokens=2048)
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"max_steps": steps, "per_device_train_batch_size": BATCH, "learning_rate": rate}
+        settings = {"max_steps": steps, "per_device_train_batch_size": BATCH, "learning_rate": LEARNING_RATE}
         args = TrainingArguments(folder, **TRAINING_DEFAULTS | settings, save_strategy="no", logging_strategy="no")
-        setting = Setting(
-            model, splits, Recipe(conv, sampling="single", sampled_tokens=2048, time_learning_rate=tlr), args, (), None
-        )
-        trainer, scored = train_arm(setting, Arm(mode, False, date_format), seed)
+        trainer, scored = train_arm(Setting(MODEL, splits, recipe, args, (), None), ARMS[arm], seed)
     errors = {}
     for name, contexts in scored.items():
         questions = frames[name]["query"].str.partition(" _X_")[0].iloc[contexts.pieces.event]
@@ -52,4 +41,11 @@ def facts_run(
         scores = score_contexts(trainer.model, contexts, None, 0)
         answers = scores[scores.groupby("context").cumcount() >= given[scores.context]]
         errors[name] = 1 - answers.groupby("context").outcome.min().mean()
-    return errors
+    return errors | {"facts": len(frames["test"]), "tokens": text_tokens(trainer)}
+
+
+def facts_tables(runner: Runner, data: str) -> str:
+    jobs = (({"arm": arm}, {"data": data, "arm": arm, "seed": seed}) for seed in range(3) for arm in ARMS)
+    results = runner.run(facts_run, jobs)
+    table = spread_table(results.melt("arm", ["validation", "test"], "dates", "wrong"), "arm", "dates", "wrong", ".1%")
+    return f"Wrong answers, of {results.facts[0]:,} test facts, after {results.tokens[0]:,} tokens\n\n{table}"

@@ -44,7 +44,7 @@ def text_run(seed: int, search: bool, steps: int = 300) -> dict[str, Any]:
     posts = planted_posts(sentences, seed)
     corpus, recipe = (
         load_corpus(posts),
-        Recipe({} if search else {"cycles": []}, sampling="single", future_fraction=0.2),
+        Recipe({} if search else {"cycles": []}, sampling="single", sampled_tokens=1024, future_fraction=0.2),
     )
     with tempfile.TemporaryDirectory() as folder:
         settings = {"max_steps": steps, "per_device_train_batch_size": 16, "seed": seed, "save_strategy": "no"}

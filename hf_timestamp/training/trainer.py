@@ -113,7 +113,7 @@ class TimestampTrainer(Trainer):
             timed = {p: ".lexicon." in name for name, p in named if "time_channel." in name and p.requires_grad}
             for group in optimizer.param_groups:
                 group["params"] = [p for p in group["params"] if p not in timed]
-            lexicon = {"lr": LEXICON_RATE_FACTOR * self.time_learning_rate}
+            lexicon = {"lr": LEXICON_RATE_FACTOR * min(self.time_learning_rate, TIME_LEARNING_RATE)}
             lexicon |= {"eps": LEXICON_EPSILON} if isinstance(optimizer.defaults.get("eps"), float) else {}
             for in_lexicon, settings in enumerate([{"lr": self.time_learning_rate}, lexicon]):
                 if params := [p for p in timed if timed[p] == in_lexicon]:
