@@ -87,7 +87,7 @@ def run_command(words, monkeypatch):
         if words != [".venv/bin/pytest"]:
             run_command([words[0].removeprefix(".venv/bin/"), *words[1:]], monkeypatch)
     elif words[0] == "hf-timestamp":
-        if words[1] == "train" and "my-model" in words:
+        if "--output-dir my-model" in " ".join(words):
             shutil.rmtree("my-model")
         seeds = ["--seeds", "0"] * (words[1] == "compare")
         main([*words[1:], *SHORT * (words[1] in ("train", "demo", "compare")), *seeds])

@@ -1,7 +1,7 @@
 """The code that is copied into every checkpoint.
 
-These files import only the standard library, torch, transformers and NumPy, and each other by `from .x import name`.
-This file is not copied: it lets the Auto classes use the installed code.
+These files import only the standard library, torch, transformers and what that requires, and each other by
+`from .x import name`. This file is not copied: it lets the Auto classes use the installed code.
 """
 
 from transformers import AutoConfig, AutoModel, AutoModelForTokenClassification, AutoProcessor
