@@ -67,6 +67,13 @@ def test_add_adapter_holds_the_time_channel_too(convert, tmp_path):
     close(AutoModelForCausalLM.from_pretrained(tmp_path)(**processor(**CALL)).logits, model(**processor(**CALL)).logits)
 
 
+def test_the_callers_config_still_serves_a_stock_model(convert, backbone, tmp_path):
+    config = lora(target_modules=["q_proj"])
+    get_peft_model(convert()[0], config)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(backbone()), config).save_pretrained(tmp_path)
+    assert config.modules_to_save is None and not (tmp_path / "config.json").exists()
+
+
 def test_a_second_adapter_without_the_channel_is_refused(convert):
     model, processor = convert()
     model = get_peft_model(model, lora())

@@ -21,6 +21,7 @@ from hf_timestamp.training.loading import load_checkpoint
 TOKEN = "hf_a_secret_for_the_mock"
 # Each repository, and the local folder that it must equal.
 PUSHED = {"full": "full", "adapter": "adapter", "merged": "local-adapter", "public": "full", "method": "full"}
+PUSHED["saved"] = "adapter"
 PUSH = """
 import contextlib, pathlib, sys, transformers
 from hf_timestamp.cli.main import main
@@ -38,6 +39,7 @@ main(["push", "adapter", "someone/merged"])
 main(["push", "local-adapter", "someone/merged"])
 main(["push", "full", "someone/public", "--public"])
 transformers.AutoModelForCausalLM.from_pretrained("full").push_to_hub("someone/method")
+transformers.AutoModelForCausalLM.from_pretrained("adapter").save_pretrained("saved", push_to_hub=True)
 for name in ("trust", "forecast"):
     transformers.AutoModel.from_pretrained(f"./{name}").push_to_hub(f"someone/{name}", private=True)
 with contextlib.suppress(SystemExit):
@@ -110,7 +112,7 @@ def test_no_path_token_or_training_text_is_uploaded(pushed, name):
     files = pushed.hub.files[f"someone/{name}"]
     assert {"README.md", "config.json", "processor_config.json", "tokenizer.json", "wrapper.py"} <= set(files)
     assert {Path(file).suffix for file in files} == {".md", ".json", ".py", ".safetensors"}
-    assert ("adapter_config.json" in files) == (name == "adapter") != ("model.safetensors" in files)
+    assert ("adapter_config.json" in files) == (name in ("adapter", "saved")) != ("model.safetensors" in files)
     for secret in (str(pushed.folder.parent), TOKEN, "private notes", max(posts().body, key=len)):
         assert [file for file, content in files.items() if secret.encode() in content] == []
 

@@ -10,8 +10,9 @@ import datasets
 from transformers import HfArgumentParser, TrainingArguments
 
 from ..modeling import TimestampForCausalLM, TimestampProcessor
-from ..training.finetune import LORA_LEARNING_RATE, TRAINING_DEFAULTS, Recipe, finetune
+from ..training.finetune import finetune
 from ..training.output_folder import check_folder
+from ..training.recipe import LORA_LEARNING_RATE, TRAINING_DEFAULTS, Recipe
 from .common import given, print_scores, read_corpus
 
 

@@ -11,6 +11,8 @@ from transformers import DataCollatorForLanguageModeling
 
 from ..modeling.processing_timestamp import Example, TimestampProcessor
 
+MASK_PROBABILITY = 0.15
+
 
 def _read(feature: Mapping[str, Any], processor: TimestampProcessor, *others: str) -> Example:
     """One example's columns, without its padding."""
@@ -102,3 +104,9 @@ class TimestampPaddingCollator:
         elif name := next((name for name in ("label", "labels") if name in features[0]), None):
             batch["labels"] = torch.tensor([np.asarray(feature[name]).tolist() for feature in features])
         return batch
+
+
+def collator_for(task: str, processor: TimestampProcessor) -> TimestampCollator | TimestampPaddingCollator:
+    if task in ("fill-mask", "text-classification"):
+        return TimestampPaddingCollator(processor, MASK_PROBABILITY * (task == "fill-mask"))
+    return TimestampCollator(processor)

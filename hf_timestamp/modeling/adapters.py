@@ -31,13 +31,14 @@ class _SaveWithBase:
     """
 
     def __init__(self, adapter_config: Any, model: Any) -> None:
-        self.adapter_config, self.model = adapter_config, model
+        self.adapter_config, self.config, self.origin = adapter_config, model.config, model.origin
+        self.architecture = type(model).__name__
 
     def __call__(self, folder: Any, **kwargs: Any) -> None:
-        adapter_config, config = copy.copy(self.adapter_config), copy.copy(self.model.config)
+        adapter_config, config = copy.copy(self.adapter_config), copy.copy(self.config)
         adapter_config.base_model_name_or_path, adapter_config.revision = os.path.abspath(folder), None
         type(adapter_config).save_pretrained(adapter_config, folder, **kwargs)
-        config.adapter_base, config.architectures = self.model.origin, [type(self.model).__name__]
+        config.adapter_base, config.architectures = self.origin, [self.architecture]
         config.save_pretrained(folder)
         for file in get_relative_import_files(Path(__file__).with_name("modeling_timestamp.py")):
             shutil.copyfile(file, Path(folder, Path(file).name))
@@ -46,7 +47,8 @@ class _SaveWithBase:
 
 def adopt(model: Any, adapter_configs: dict[str, Any]) -> None:
     """Puts the time channel into each adapter that PEFT has just injected, so that it trains and is saved."""
-    for name, config in adapter_configs.items():
+    for name in adapter_configs:
+        config = adapter_configs[name] = copy.copy(adapter_configs[name])  # the caller's may serve other models
         config.save_pretrained = _SaveWithBase(config, model)
         if CHANNEL not in (config.modules_to_save or ()) and list(model.time_channel.parameters()):
             config.modules_to_save = [*(config.modules_to_save or ()), CHANNEL]

@@ -1,6 +1,7 @@
 """Attaches a time channel to a backbone's decoder, whatever head sits on it."""
 
 import tempfile
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import nn
@@ -53,7 +54,8 @@ class TimestampWrapper(TimestampPreTrainedModel):
     _no_split_modules = ["TimeChannel"]
 
     task: ClassVar[str]
-    origin: dict[str, str] | None = None  # where the weights were loaded from
+    origin: dict[str, str] | None = None  # where the weights are, under any adapter
+    loaded_from: dict[str, str] | None = None  # the checkpoint or the adapter
     processor: TimestampProcessor | None = None  # the one that conversion made
 
     def __init__(self, config: TimestampConfig) -> None:
@@ -105,21 +107,25 @@ class TimestampWrapper(TimestampPreTrainedModel):
             config = TimestampConfig.from_pretrained(config or name, **hub)
         if config.adapter_base is None:
             loaded = super().from_pretrained(name, *args, **kwargs)
-            (loaded[0] if isinstance(loaded, tuple) else loaded).origin = name and weights_origin(name, kwargs)
+            model = loaded[0] if isinstance(loaded, tuple) else loaded
+            model.origin = model.loaded_from = name and weights_origin(name, kwargs)
             return loaded
         wants_report = kwargs.pop("output_loading_info", False)
         model = load_base(cls, config, **kwargs)
         adapter = (kwargs.get("adapter_kwargs") or {}).get("_adapter_model_path", name)
         report = load_adapter(model, str(adapter), kwargs.get("adapter_name", "default"), **hub)
+        model.loaded_from = weights_origin(adapter, kwargs)
         return (model, report) if wants_report else model
 
     def save_pretrained(self, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any) -> None:
-        if kwargs.get("push_to_hub"):
-            raise ValueError("Call push_to_hub(), which uploads the processor too, and creates a private repository.")
+        pushes = kwargs.pop("push_to_hub", False)
         # The Trainer resumes by load_state_dict, and would skip any weight saved under its family's legacy name.
         super().save_pretrained(save_directory, is_main_process, *args, **{"save_original_format": False, **kwargs})
         if is_main_process and not self._hf_peft_config_loaded:
             write_card(save_directory, self.config)
+        if is_main_process and pushes:
+            options = {key: kwargs[key] for key in ("private", "token", "commit_message", "create_pr") if key in kwargs}
+            self.push_to_hub(kwargs.get("repo_id", Path(save_directory).name), **options)
 
     def push_to_hub(self, repo_id: str, processor: Any = None, max_shard_size: Any = "50GB", **options: Any) -> Any:
         """Uploads the weights, code, processor and card. A new repository is private unless `private=False`.
@@ -129,10 +135,10 @@ class TimestampWrapper(TimestampPreTrainedModel):
             options: `private`, `token`, `revision`, `commit_message`, `commit_description` and `create_pr`.
         """
         if (processor := processor or self.processor) is None:
-            if self.origin is None:
+            if self.loaded_from is None:
                 raise ValueError("Give the model's `processor`, without which nobody could use it.")
-            place = {key: value for key, value in self.origin.items() if key != "name"}
-            processor = TimestampProcessor.from_pretrained(self.origin["name"], token=options.get("token"), **place)
+            place = dict(self.loaded_from)
+            processor = TimestampProcessor.from_pretrained(place.pop("name"), token=options.get("token"), **place)
         with tempfile.TemporaryDirectory() as folder:
             self.save_pretrained(folder, max_shard_size=max_shard_size)
             processor.save_pretrained(folder)

@@ -19,8 +19,8 @@ from ..modeling.clock import UNKNOWN_TIME
 from ..modeling.instants import format_time
 from .conversion import add_timestamps
 from .evaluation import fit_context, scored_sampling
-from .finetune import CAUSAL, Recipe, choose_trainable
 from .metrics import calibration_error, label_metrics
+from .recipe import CAUSAL, Recipe, choose_trainable
 from .scoring import score_contexts
 from .trainer import TimestampTrainer
 
@@ -142,7 +142,7 @@ def run_arm(setting: Setting, arm: Arm, seed: int, model_folder: Path | None) ->
         trainer.save_model(str(model_folder))
     if arm.date_format is None:
         del scored["validation"]  # it serves only to choose the prefix's format
-    added = sum(parameter.numel() for parameter in model.time_channel.parameters())
+    added = model.time_channel.num_parameters()
     return {
         "added_parameters": added,
         "parameter_overhead": added / (model.num_parameters() - added),

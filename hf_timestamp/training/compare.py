@@ -18,8 +18,8 @@ from transformers.utils import cached_file
 from ..data.corpus import describe
 from ..data.splits import split_corpus
 from .arms import Arm, Setting, run_arm
-from .finetune import Recipe
 from .metrics import paired_difference
+from .recipe import Recipe
 from .records import read_record, write_record
 
 logger = logging.getLogger(__name__)

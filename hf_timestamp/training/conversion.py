@@ -11,6 +11,7 @@ from huggingface_hub import metadata_load
 from transformers import AutoConfig, AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING
 from transformers.utils import cached_file
+from yaml import YAMLError
 
 from ..data.store import corpus_times
 from ..modeling import TASKS, TimestampConfig, TimestampProcessor
@@ -62,7 +63,10 @@ def _licence(name_or_path: str | os.PathLike, **hub: Any) -> dict[str, Any]:
         _raise_exceptions_for_connection_errors=False,
         **hub,
     )
-    metadata = (card and metadata_load(card)) or {}
+    try:
+        metadata = (card and metadata_load(card)) or {}
+    except (ValueError, YAMLError):  # a broken card is no reason to refuse its model
+        return {}
     return {name: metadata[name] for name in ("license", "license_name", "license_link") if name in metadata}
 
 
@@ -108,6 +112,8 @@ def add_timestamps(
         ValueError: If time would have no effect on this backbone in this mode, or a wrong one.
     """
     require_choice("mode", mode, MODES)
+    if lexicon_size < 0:
+        raise ValueError(f"lexicon_size is {lexicon_size}; give 0 for no lexicon.")
     times = None if corpus is None else corpus_times(corpus)
     if time_range is not None:
         bounds = parse_times([list(time_range)])

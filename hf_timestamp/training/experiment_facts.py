@@ -9,8 +9,8 @@ from transformers import TrainingArguments
 
 from ..data.corpus import load_corpus
 from .arms import Arm, Setting, text_tokens, train_arm
-from .finetune import TRAINING_DEFAULTS, Recipe
 from .jobs import Runner, spread_table
+from .recipe import TRAINING_DEFAULTS, Recipe
 from .scoring import score_contexts
 
 MODEL = "EleutherAI/pythia-14m"

@@ -11,8 +11,9 @@ from transformers import TrainingArguments
 from ..data.corpus import load_corpus
 from ..data.splits import split_corpus
 from .conversion import add_timestamps
-from .finetune import TRAINING_DEFAULTS, Recipe, finetune
+from .finetune import finetune
 from .jobs import SEEDS, Runner, spread_table
+from .recipe import TRAINING_DEFAULTS, Recipe
 
 MODEL = "EleutherAI/pythia-14m"
 PERIOD_DAYS, RANGE_DAYS, EVENTS, SCORED_EVENTS = 11, 730, 8000, 1000

@@ -76,6 +76,7 @@ def _sample_tokens(hidden: Tensor, weight: Tensor, targets: Tensor, count: int) 
     return tokens, chances[tokens]
 
 
+@torch.compiler.disable  # a compiler would unroll every tile
 def head_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, sampled_tokens: int = 0) -> Tensor:
     """The summed cross-entropy of each next token under a linear head.
 

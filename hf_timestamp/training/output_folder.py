@@ -8,7 +8,7 @@ from typing import Any
 from .records import RESULTS_FILE, UNFINISHED, read_record, write_record
 from .trainer import saved_step
 
-RUN_FILE = "_run.json"  # the underscore keeps the Trainer from uploading it
+RUN_FILE = "_run.json"
 # A new run may not write these again.
 _STALE = (
     "model*.safetensors*",

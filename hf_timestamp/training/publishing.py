@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub.errors import HFValidationError
+from transformers import Trainer
 
 from ..modeling import TimestampConfig
 from ..modeling.cards import is_replaceable, write_card
@@ -56,3 +57,30 @@ def push_checkpoint(
                 f"The push failed: {error}\nThe checkpoint in {folder} is whole. Check the network and your login, "
                 f"then retry with: {shlex.join(retry)}"
             ) from error
+
+
+class PushingTrainer(Trainer):
+    """Pushes checkpoints alone. The stock Trainer uploads every file in its folder, and some hold local paths."""
+
+    def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
+        self.args.hub_private_repo = self.args.hub_private_repo is not False
+        super().init_hf_repo(*args, **kwargs)
+
+    def push_folder(self, folder: str | os.PathLike, commit_message: str | None, **options: Any) -> Any:
+        if not self.is_world_process_zero():
+            return None
+        repo_id = self.hub_model_id or self.args.hub_model_id or Path(self.args.output_dir).absolute().name
+        own = {"private": self.args.hub_private_repo, "token": self.args.hub_token, "revision": self.args.hub_revision}
+        options = own | {name: value for name, value in options.items() if value is not None}
+        return push_checkpoint(folder, repo_id, commit_message=commit_message, **options)
+
+    def push_to_hub(self, commit_message: str | None = "End of training", blocking: bool = True, **options: Any) -> Any:
+        self.save_model(_internal_call=True)
+        return self.push_folder(self.args.output_dir, commit_message, **options)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self.args.hub_strategy != "end":
+            try:
+                self.push_folder(checkpoint_folder, f"Training in progress, step {self.state.global_step}")
+            except OSError as error:
+                logger.warning(f"Training goes on. {error}")

@@ -1,23 +1,20 @@
 """The transformers `Trainer`, with what a time channel needs."""
 
 import json
-import logging
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import ProgressCallback, Trainer, TrainerCallback
+from transformers import ProgressCallback, TrainerCallback, default_data_collator
 
-from ..data.collator import TimestampCollator, TimestampPaddingCollator
+from ..data.collator import collator_for
 from .loss import head_loss
-from .publishing import push_checkpoint
-
-logger = logging.getLogger(__name__)
+from .publishing import PushingTrainer
+from .sharding import shard_time_channel
 
 TIME_LEARNING_RATE = 3e-3
-MASK_PROBABILITY = 0.15
 # Most of the lexicon's tokens come up in few batches, so they take long steps. Adam's epsilon is about the gradient of
 # one occurrence, or a token that never came would fall as fast as one that came rises.
 LEXICON_RATE_FACTOR, LEXICON_EPSILON = 20, 3e-4
@@ -45,11 +42,11 @@ def last_whole_checkpoint(folder: str | os.PathLike) -> str | None:
     return max(whole, key=whole.__getitem__, default=None)
 
 
-class TimestampTrainer(Trainer):
+class TimestampTrainer(PushingTrainer):
     """Gives the time channel its own learning rate and no weight decay, and logs λ and the gate's balance.
 
     It stops on a non-finite loss, and resumes from the last checkpoint that was saved whole. With a processor as
-    `processing_class`, the collator defaults to `TimestampCollator`.
+    `processing_class`, the collator defaults to the one for the model's task.
 
     Args:
         sampled_tokens: If not 0, each step's softmax covers the batch's own tokens and a sample of this many others.
@@ -57,20 +54,15 @@ class TimestampTrainer(Trainer):
     """
 
     model: Any
+    data_collator: Any
 
     def __init__(
         self, *args: Any, time_learning_rate: float = TIME_LEARNING_RATE, sampled_tokens: int = 0, **kwargs: Any
     ) -> None:
-        if kwargs.get("data_collator") is None and hasattr(kwargs.get("processing_class"), "can_pack"):
-            kwargs["data_collator"] = TimestampCollator(kwargs["processing_class"])
-            task = getattr(getattr(kwargs.get("model", args[0] if args else None), "config", None), "task", None)
-            if task in ("fill-mask", "text-classification"):
-                masked = MASK_PROBABILITY * (task == "fill-mask")
-                kwargs["data_collator"] = TimestampPaddingCollator(kwargs["processing_class"], masked)
         super().__init__(*args, **kwargs)
+        if self.data_collator is default_data_collator and hasattr(self.processing_class, "can_pack"):
+            self.data_collator = collator_for(self.model.config.task, self.processing_class)
         if self.is_fsdp_enabled and self.accelerator.is_fsdp2:
-            from .sharding import shard_time_channel
-
             mesh, plan = self.accelerator.torch_device_mesh, self.accelerator.parallelism_config
             offload = self.accelerator.state.fsdp_plugin.cpu_offload
             shard_time_channel(self.model, mesh=mesh and mesh[tuple(plan.fsdp_dim_names)], offload_policy=offload)
@@ -143,30 +135,6 @@ class TimestampTrainer(Trainer):
         if self.accelerator.reduce(faults) if self.is_fsdp_enabled else faults:
             self._stop(f"The weights are not finite after step {self.state.global_step}")
         super().save_model(*args, **kwargs)
-
-    def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
-        self.args.hub_private_repo = self.args.hub_private_repo is not False
-        super().init_hf_repo(*args, **kwargs)
-
-    def push_folder(self, folder: str | os.PathLike, commit_message: str | None, **options: Any) -> Any:
-        """Uploads the checkpoint alone. The stock Trainer uploads every file, and some hold local paths."""
-        if not self.is_world_process_zero():
-            return None
-        repo_id = self.hub_model_id or self.args.hub_model_id or Path(self.args.output_dir).absolute().name
-        own = {"private": self.args.hub_private_repo, "token": self.args.hub_token, "revision": self.args.hub_revision}
-        options = own | {name: value for name, value in options.items() if value is not None}
-        return push_checkpoint(folder, repo_id, commit_message=commit_message, **options)
-
-    def push_to_hub(self, commit_message: str | None = "End of training", blocking: bool = True, **options: Any) -> Any:
-        self.save_model(_internal_call=True)
-        return self.push_folder(self.args.output_dir, commit_message, **options)
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if self.args.hub_strategy != "end":
-            try:
-                self.push_folder(checkpoint_folder, f"Training in progress, step {self.state.global_step}")
-            except OSError as error:
-                logger.warning(f"Training goes on. {error}")
 
     def _clip_grad_norm(self, model: Any) -> Any:
         if self.is_fsdp_enabled and not self.accelerator.is_fsdp2:  # the first FSDP can clip only all its parameters
