@@ -2,6 +2,7 @@
 
 facts         who held an office on dates that were not trained on
 forecast      every forecasting table
+latest        which of several shuffled statements is the latest
 trust         one trust run; the last line is JSON with its `accuracy`
 trust-tables  every trust table
 text          the cycle planted in a corpus's wording
@@ -14,11 +15,18 @@ from pathlib import Path
 
 from hf_timestamp.training.experiment_facts import facts_tables
 from hf_timestamp.training.experiment_forecast import forecast_tables
+from hf_timestamp.training.experiment_latest import latest_tables
 from hf_timestamp.training.experiment_text import text_tables
 from hf_timestamp.training.experiment_trust import ARMS, trust_run, trust_tables
 from hf_timestamp.training.jobs import Runner
 
-TABLES = {"facts": facts_tables, "forecast": forecast_tables, "trust-tables": trust_tables, "text": text_tables}
+TABLES = {
+    "latest": latest_tables,
+    "facts": facts_tables,
+    "forecast": forecast_tables,
+    "trust-tables": trust_tables,
+    "text": text_tables,
+}
 
 
 def main() -> None:

@@ -103,7 +103,7 @@ def _response(model: Any, times: Tensor) -> Tensor:
         context = times[:, None] - ages.long().to(times.device)
         return model(torch.zeros(context.shape, device=times.device), context, times).prediction
     sources = torch.arange(len(times), device=times.device)[None] % max(config.num_sources, 1)
-    return model.time_channel(times[None], sources, sources, sources < 0, [])[0]
+    return model.time_channel(times[None], sources, sources, sources < 0, [], torch.zeros_like(sources)).shift
 
 
 @torch.no_grad()
@@ -114,7 +114,7 @@ def inspect_model(model: Any) -> Inspection:
     times = spread_times(config, PROBE_TIMES).sort().values.to(model.device)
     if isinstance(model, TimestampForCausalLM):
         added, encoding, angles = model.time_channel, model.time_channel.encoding, model.time_channel.angles
-        name = f"language model, mode {config.mode}"
+        name = f"language model, mode {config.mode}" + f", generator {config.generator}" * bool(config.generator)
     else:
         added, encoding, angles = model.time_encoding, model.time_encoding, None
         name = f"{type(model).__name__}, encoding {config.encoding}"

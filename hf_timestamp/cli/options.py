@@ -6,6 +6,7 @@ from typing import Any
 from .. import __version__
 
 MODES = ["ordinal", "embedding", "fixed_rotation", "rotation", "both"]
+GENERATORS = ["rotation", "decay", "damped_rotation", "jordan"]
 
 
 def _add(group: Any, flag: str, text: str, **settings: Any) -> None:
@@ -69,6 +70,10 @@ def _run(
     _add(group, "time-encoding", "the embedding's form (default: fitted)", choices=["fitted", "paper000", "paper002"])
     _add(group, "lexicon-size", "tokens whose logits follow the time (default: 10000)", type=int, metavar="N")
     _add(group, "angles", "the angles' form (default: fitted)", choices=["fitted", "paper003"])
+    if single:
+        _add(group, "generator", "add an encoding of elapsed time (default: none)", choices=GENERATORS)
+        _add(group, "time-scales", "its shortest and longest gap (default: the corpus's)", nargs=2, metavar="PERIOD")
+    _add(group, "unordered", "place events by their times alone; the last reads the others", action="store_true")
     _add(group, "min-source-count", 'rarer sources share the "unknown" entry (default: 3)', type=int, metavar="N")
     _add(group, "time-learning-rate", "(default: 0.003)", type=float, metavar="RATE")
     _add(group, "time-dropout", "how often a time or a source is hidden (default: 0.1)", type=float, metavar="SHARE")
@@ -107,9 +112,9 @@ def build_parser() -> argparse.ArgumentParser:
     _corpus(compare)
     _run(compare, single=False)
     group, arms = compare.add_argument_group("comparison"), [*MODES, "text_prefix"]
-    _add(
-        group, "arms", f"any of {', '.join(arms)} (default: all)", nargs="+", choices=arms, default=arms, metavar="ARM"
-    )
+    usual, arms = arms, arms + [f"generator_{name}" for name in GENERATORS]
+    which = f"any of {', '.join(arms)} (default: all but the generators)"
+    _add(group, "arms", which, nargs="+", choices=arms, default=usual, metavar="ARM")
     _add(group, "seeds", "(default: 0 1 2, or --seed alone)", nargs="+", type=int, metavar="N")
     _add(
         group,

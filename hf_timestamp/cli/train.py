@@ -26,6 +26,9 @@ def training_arguments(options: Namespace, defaults: dict[str, Any]) -> Training
 
 def read_recipe(options: Namespace) -> Recipe:
     conversion = given(options, "mode", "cycles", "lexicon_size", "angles", "min_source_count")
+    conversion |= {
+        name: value for name in ("generator", "time_scales", "unordered") if (value := vars(options).get(name))
+    }
     if options.time_encoding:
         conversion["encoding"] = options.time_encoding
     return Recipe(conversion, **given(options, *(field.name for field in fields(Recipe)[1:])))

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import default_collate
 from transformers import DataCollatorForLanguageModeling
 
+from ..modeling.injection import COLUMNS
 from ..modeling.processing_timestamp import Example, TimestampProcessor
 
 MASK_PROBABILITY = 0.15
@@ -18,7 +19,7 @@ def _read(feature: Mapping[str, Any], processor: TimestampProcessor, *others: st
     """One example's columns, without its padding."""
     if processor.uses_time and "timestamps" not in feature:
         raise ValueError("An example has no `timestamps`. Make examples with the processor or TimelineDataset.")
-    names = [name for name in ("input_ids", "timestamps", "source_ids", *others) if name in feature]
+    names = [name for name in ("input_ids", *COLUMNS, *others) if name in feature]
     example = {name: np.asarray(feature[name]) for name in names}
     real = np.asarray(feature.get("attention_mask", np.ones_like(example["input_ids"]))) != 0
     for name, values in example.items():

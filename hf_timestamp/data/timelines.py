@@ -71,7 +71,9 @@ class TimelineDataset(torch.utils.data.Dataset):
         seed: int = 0,
     ) -> None:
         require_choice("sampling", sampling, SAMPLINGS)
-        budget = context_length - len(processor.prefix_ids)
+        budget = (
+            context_length - len(processor.prefix_ids) - processor.unordered
+        )  # whose first event has a separator too
         if budget < 3:
             raise ValueError(f"context_length is {context_length}, which leaves no room for text.")
         if not 0 <= dropout < 1:

@@ -12,7 +12,7 @@ from .instants import format_period, format_time
 MARKER = "<!-- hf_timestamp writes this card again on each save. Delete this line to keep your edits. -->"
 _TEMPLATES = ("[More Information Needed]", "generated_from_trainer")  # of the cards that PEFT and the Trainer write
 _MODES = {
-    "ordinal": "no time",
+    "ordinal": "no dates",
     "embedding": "a learned time embedding",
     "fixed_rotation": "RoPE angles that follow the date on a fixed schedule",
     "rotation": "learned RoPE angles",
@@ -79,6 +79,10 @@ def card_text(config: Any, name: str, scores: dict[str, dict[str, float]] | None
         "Mode": f"`{config.mode}`: {_MODES[config.mode]}",
         "Sources": f"{config.num_sources - 1:,}, named in `processor_config.json`" if config.num_sources else "None",
     }
+    if config.generator:
+        facts["Elapsed time"] = f"The `{config.generator}` generator"
+    if config.unordered:
+        facts["Context"] = "Unordered: each event is read alone, and the last one reads them all"
     limits = ["The base model's limits and licence apply. Loading runs the code in this repository."]
     if config.uses_time:
         facts["Time range"] = " to ".join(map(format_time, config.time_range_us))

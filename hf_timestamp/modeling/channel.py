@@ -10,6 +10,7 @@ from .angles import FixedAngles, SirenAngles
 from .clock import UNKNOWN_TIME, distinct
 from .configuration_timestamp import EMBEDDING_MODES, LEARNED_ROTATION_MODES, TimestampConfig
 from .encoding import TimeEncoding
+from .generators import Generator
 from .layers import Dense, KeepsFloat32, Ramps, reset_module
 from .lexicon import Lexicon, Usage
 from .sources import triplet
@@ -28,6 +29,7 @@ class Timing(NamedTuple):
     shift: Tensor | None  # of the first and last hidden states (batch, length, embedding size + output size)
     offsets: list[Tensor]  # Θ − p·θ (batch, length, pairs) for each kind of layer
     usage: Usage | None
+    bias: Tensor | None  # of each key's attention logit (batch, key heads, cached + length)
 
 
 class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
@@ -51,6 +53,7 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
             self.angles = SirenAngles(config)
         elif config.mode == "fixed_rotation":
             self.angles = FixedAngles(config)
+        self.generator = Generator(config) if config.generator else None
         # Times that later training added act through their own weights, which are idle on the first range.
         added = len(config.added_spans_us)
         self.added_ramps = Ramps(config.added_spans_us) if added else None
@@ -64,7 +67,13 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
         reset_module(module)
 
     def forward(
-        self, timestamps: Tensor, source_ids: Tensor, positions: Tensor, starts: Tensor, thetas: list[Tensor]
+        self,
+        timestamps: Tensor,
+        source_ids: Tensor,
+        positions: Tensor,
+        starts: Tensor,
+        thetas: list[Tensor],
+        elapsed: Tensor | None = None,
     ) -> Timing:
         """Encodes each distinct event once, and gathers.
 
@@ -72,6 +81,7 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
             timestamps, source_ids, positions: int64 (batch, length).
             starts: True at the first token of each example (batch, length).
             thetas: The backbone's frequencies, for each kind of layer.
+            elapsed: For a generator, `elapsed_us` of the cached tokens and these.
         """
         times, time_index = distinct(timestamps)
         known = times != UNKNOWN_TIME
@@ -80,18 +90,21 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
             added = None if self.added_ramps is None else self.added_ramps(times).float().to(times.device)
             shift = self._shift(times, known, added, time_index, source_ids)
             usage = None if self.lexicon is None else self.lexicon(times, known, time_index)
-            if (angles := self.angles) is None:
-                return Timing(shift, [], usage)
 
-            def offsets(temporal: Tensor) -> list[Tensor]:
+            def of_dates(temporal: Tensor) -> list[Tensor]:
+                assert self.angles is not None
                 if self.added_angles is not None:
                     temporal = temporal + self.added_angles(added)
                 # Attention sees only differences of angles, so one date on every token would cancel. Each example's
                 # first token stays undated, and the others read the date against it.
                 temporal = nn.functional.embedding(time_index, temporal) * ~starts[..., None]
-                return [angles.offset(temporal, positions, theta) for theta in thetas]
+                return [self.angles.offset(temporal, positions, theta) for theta in thetas]
 
-            return Timing(shift, angles(times, known, offsets), usage)
+            offsets = [0] * len(thetas) if self.angles is None else self.angles(times, known, of_dates)
+            turns, bias = (None, None) if self.generator is None else self.generator(elapsed, timestamps.shape[1])
+            if turns is not None:
+                offsets = [offset + turns[..., : len(theta)] for offset, theta in zip(offsets, thetas, strict=True)]
+            return Timing(shift, offsets, usage, bias)
 
     def _shift(
         self, times: Tensor, known: Tensor, added: Tensor | None, index: Tensor, source_ids: Tensor

@@ -18,6 +18,9 @@ ROTATION_MODES = ("fixed_rotation", *LEARNED_ROTATION_MODES)
 MODES = ("ordinal", "embedding", *ROTATION_MODES)
 ENCODINGS = ("fitted", "paper000", "paper002")
 ABLATIONS = ("naive_normalisation", "no_detach", "no_spectral_norm", "no_product")
+TURNING_GENERATORS = ("rotation", "damped_rotation")
+BIAS_GENERATORS = ("decay", "damped_rotation", "jordan")
+GENERATORS = ("rotation", *BIAS_GENERATORS)
 ANGLES = ("fitted", "paper003")
 
 
@@ -95,6 +98,9 @@ class TimestampConfig(TimeConfig):
         task: The Hub's name for what the head does.
         mode: Where time enters the model.
         angles: The form of the learned angles.
+        generator: The encoding of elapsed time, if there is one.
+        generator_seconds: The shortest and the longest time scale of its rates.
+        unordered: Whether events are placed by their times alone.
         num_sources: The rows of the source table, the "unknown" row included; 0 for a model without sources.
         embedding_size: The width of the backbone's token embeddings.
         output_size: The width of its last hidden states; 0 if they cannot be reached.
@@ -118,6 +124,9 @@ class TimestampConfig(TimeConfig):
     task: str = "text-generation"
     mode: str = "embedding"
     angles: str = "fitted"
+    generator: str | None = None
+    generator_seconds: list[float] = field(default_factory=lambda: [3600.0, 3e8])
+    unordered: bool = False
     num_sources: int = 0
     embedding_size: int = 0
     embedding_scale: float = 1.0
@@ -135,6 +144,8 @@ class TimestampConfig(TimeConfig):
         super().__post_init__(**kwargs)
         require_choice("mode", self.mode, MODES)
         require_choice("angles", self.angles, ANGLES)
+        if self.generator is not None:
+            require_choice("generator", self.generator, GENERATORS)
         if isinstance(text_config, dict):
             if text_config["model_type"] not in transformers.CONFIG_MAPPING:
                 raise ValueError(
@@ -148,7 +159,16 @@ class TimestampConfig(TimeConfig):
 
     @property
     def uses_time(self) -> bool:
-        return self.mode != "ordinal"
+        return self.mode != "ordinal" or self.generator is not None
+
+    @property
+    def turns_rope(self) -> bool:
+        return self.mode in ROTATION_MODES or self.generator in TURNING_GENERATORS
+
+    @property
+    def relates_events(self) -> bool:
+        """Whether a new token's treatment depends on the times or the events of the tokens before it."""
+        return self.generator is not None or self.unordered
 
     @property
     def learns_time(self) -> bool:

@@ -8,10 +8,15 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .clock import UNKNOWN_TIME, check_timestamps
+from .generators import elapsed_us
+from .key_bias import ATTENTION, BIAS_KEYWORD, use_key_bias
 from .lexicon import Usage
 from .rotary import KEYWORD, layer_types, own_rope, turn
 from .sources import UNKNOWN_SOURCE
+from .unordered import SHARED, arrange, check_reach
 
+# Our inputs, which have a value for each token, and what stands in for one that is not given.
+COLUMNS = {"timestamps": UNKNOWN_TIME, "source_ids": UNKNOWN_SOURCE, "event_ids": SHARED}
 # The shift of the last hidden states travels to the decoder's forward hook under this keyword.
 OUTPUT_KEYWORD = "time_output_shift"
 # What this release of transformers calls the cache.
@@ -48,16 +53,7 @@ def first_position(decoder: Any) -> int:
     return 0 if getattr(table, "padding_idx", None) is None else table.padding_idx + 1  # type: ignore[union-attr]
 
 
-def inject(decoder: Any, inputs: dict[str, Any]) -> tuple[dict[str, Any], Usage | None]:
-    """Replaces `input_ids`, `timestamps` and `source_ids` with `inputs_embeds` and the turned RoPE.
-
-    Also returns what the lexicon adds to the logits.
-    """
-    channel = decoder.time_channel  # looked up on each call, because PEFT replaces it
-    if getattr(channel, "active_adapters", None) == []:
-        raise ValueError('The active adapter lacks the time channel. Give it modules_to_save=["time_channel"].')
-    config, inputs = channel.config, dict(inputs)
-    timestamps, source_ids = inputs.pop("timestamps", None), inputs.pop("source_ids", None)
+def _embed(decoder: Any, inputs: dict[str, Any]) -> Tensor:
     input_ids, embeds = inputs.pop("input_ids", None), inputs.get("inputs_embeds")
     if (input_ids is None) == (embeds is None):
         raise ValueError("Give exactly one of `input_ids` and `inputs_embeds`.")
@@ -66,32 +62,76 @@ def inject(decoder: Any, inputs: dict[str, Any]) -> tuple[dict[str, Any], Usage 
         if getattr(decoder, "hidden_size_per_layer_input", None):  # Gemma's per-layer embeddings need the token ids
             wanted = len(inspect.signature(decoder.get_per_layer_inputs).parameters)
             inputs["per_layer_inputs"] = decoder.get_per_layer_inputs(*(input_ids, embeds)[:wanted])
+    return embeds
 
-    shape, device = embeds.shape[:2], embeds.device
-    timestamps = require_timestamps(timestamps) if config.uses_time else torch.full(shape, UNKNOWN_TIME, device=device)
-    if source_ids is None:
-        source_ids = torch.full(shape, UNKNOWN_SOURCE, device=device)
-    for name, tensor in (("timestamps", timestamps), ("source_ids", source_ids)):
-        if tensor.shape != shape:
-            raise ValueError(f"`{name}` has shape {tuple(tensor.shape)}, but the tokens have shape {tuple(shape)}.")
 
+def _take_columns(config: Any, inputs: dict[str, Any], embeds: Tensor) -> list[Tensor]:
+    """The `COLUMNS`, checked. In a model that relates events to each other, they cover the cached tokens too."""
+    given, (rows, length) = {name: inputs.pop(name, None) for name in COLUMNS}, embeds.shape[:2]
+    shape = rows, length + (int(cached_length(inputs.get(CACHE))) if config.relates_events else 0)
+    given["timestamps"] = require_timestamps(given["timestamps"]) if config.uses_time else None
+    if config.unordered and given["event_ids"] is None:
+        raise ValueError("This model is unordered, but the call has no `event_ids`. The processor gives them.")
+    for name, tensor in given.items():
+        if tensor is not None and tensor.shape != shape:
+            tokens = "tokens" if shape[1] == length else "cached and new tokens together"
+            raise ValueError(f"`{name}` has shape {tuple(tensor.shape)}, but the {tokens} have shape {shape}.")
+    return [
+        torch.full(shape, COLUMNS[name], device=embeds.device) if tensor is None else tensor.to(embeds.device)
+        for name, tensor in given.items()
+    ]
+
+
+def _place(decoder: Any, inputs: dict[str, Any], embeds: Tensor, events: Tensor) -> tuple[Tensor, Tensor]:
+    """The new tokens' positions, and which of the tokens that `events` covers open an example."""
+    config, (rows, length) = decoder.time_channel.config, embeds.shape[:2]
     columns, unpadded = count_positions(inputs, embeds)
     positions = inputs.get("position_ids")
     if positions is None:
         # RoPE is relative, so left padding does not matter to it; a table of absolute positions must skip the padding.
         positions = columns
         if not config.rope_pairs and "position_ids" in inspect.signature(decoder.forward).parameters:
-            inputs["position_ids"] = unpadded.expand(shape) + first_position(decoder)
+            inputs["position_ids"] = unpadded.expand(rows, length) + first_position(decoder)
     starts = (positions == 0) | (unpadded == 0)
+    if not config.relates_events:
+        return positions, starts
+
+    mask = inputs.get("attention_mask")
+    real = mask != 0 if isinstance(mask, Tensor) and mask.ndim == 2 else torch.ones_like(events, dtype=torch.bool)
+    starts = torch.cat([real.cumsum(-1)[:, :-length] <= 1, starts.expand(rows, length)], dim=-1)
+    if config.unordered:
+        check_reach(decoder, inputs.get(CACHE), events.shape[1])
+        if mask is not None and getattr(mask, "ndim", None) != 2:
+            raise ValueError("An unordered model builds its own mask, from an `attention_mask` of two dimensions.")
+        positions, reads = arrange(events, starts, real, length)
+        inputs["position_ids"] = positions + first_position(decoder)
+        inputs["attention_mask"] = ~reads[:, None] * embeds.new_tensor(torch.finfo(embeds.dtype).min)
+    return positions, starts
+
+
+def inject(decoder: Any, inputs: dict[str, Any]) -> tuple[dict[str, Any], Usage | None]:
+    """Replaces `input_ids` and the `COLUMNS` with `inputs_embeds`, the turned RoPE and the keys' bias.
+
+    Also returns what the lexicon adds to the logits.
+    """
+    channel = decoder.time_channel  # looked up on each call, because PEFT replaces it
+    if getattr(channel, "active_adapters", None) == []:
+        raise ValueError('The active adapter lacks the time channel. Give it modules_to_save=["time_channel"].')
+    config, inputs = channel.config, dict(inputs)
+    embeds = _embed(decoder, inputs)
+    timestamps, source_ids, events = _take_columns(config, inputs, embeds)
+    positions, starts = _place(decoder, inputs, embeds, events)
+    elapsed = elapsed_us(timestamps, starts, config.unordered) if config.generator else None
+    timestamps, source_ids, starts = (column[:, -embeds.shape[1] :] for column in (timestamps, source_ids, starts))
     if inputs.get("labels") is not None:  # padding or another example precedes a first token, and cannot predict it
         inputs["labels"] = inputs["labels"].masked_fill(starts.to(inputs["labels"].device), -100)
 
-    kinds = layer_types(decoder) if channel.angles is not None else []
+    kinds = layer_types(decoder) if config.turns_rope else []
     ropes = [own_rope(decoder, kind, positions) for kind in kinds]
     thetas = [theta for _, theta in ropes]
-    shift, offsets, usage = channel(timestamps.to(device), source_ids.to(device), positions, starts, thetas)
+    shift, offsets, usage, bias = channel(timestamps, source_ids, positions, starts, thetas, elapsed)
     if shift is not None:
-        embeds = (embeds + shift[..., : config.embedding_size].to(device)).to(embeds.dtype)
+        embeds = (embeds + shift[..., : config.embedding_size].to(embeds.device)).to(embeds.dtype)
     if config.output_size:
         inputs[OUTPUT_KEYWORD] = None if shift is None else shift[..., config.embedding_size :]
     inputs["inputs_embeds"] = embeds
@@ -100,6 +140,10 @@ def inject(decoder: Any, inputs: dict[str, Any]) -> tuple[dict[str, Any], Usage 
             kind: turn(rope, offset, config.rope_layout)
             for kind, (rope, _), offset in zip(kinds, ropes, offsets, strict=True)
         }
+    if bias is not None:
+        if decoder.config._attn_implementation != ATTENTION:
+            use_key_bias(decoder)  # someone has set it again since the model was built
+        inputs[BIAS_KEYWORD] = bias
     return inputs, usage
 
 

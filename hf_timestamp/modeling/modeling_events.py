@@ -60,6 +60,7 @@ class TimestampForEventLabels(TimestampWrapper):
         source_ids: Tensor | None = None,
         labels: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
+        event_ids: Tensor | None = None,
         **kwargs: Any,
     ) -> TokenClassifierOutput:
         """`labels` is (batch, length, labels): 1 or 0 at each event's last token, and -100 elsewhere."""
@@ -69,7 +70,13 @@ class TimestampForEventLabels(TimestampWrapper):
             "position_ids": position_ids,
         }
         inputs = {name: value for name, value in inputs.items() if value is not None}
-        inputs |= {"timestamps": timestamps, "source_ids": source_ids, **kwargs, "use_cache": False}
+        inputs |= {
+            "timestamps": timestamps,
+            "source_ids": source_ids,
+            "event_ids": event_ids,
+            **kwargs,
+            "use_cache": False,
+        }
         inputs, usage = inject(self.decoder, inputs)
         logits = self.label_head(self.decoder(**inputs)[0])
         logits = logits if usage is None else usage.add_to(logits)

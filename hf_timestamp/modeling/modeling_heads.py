@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
-from .configuration_timestamp import TimestampConfig
+from .configuration_timestamp import BIAS_GENERATORS, TimestampConfig
 from .injection import require_timestamps
 from .wrapper import BackboneWrapper
 
@@ -16,6 +16,8 @@ class _WithOwnHead(BackboneWrapper):
     accepts_loss_kwargs = False
 
     def __init__(self, config: TimestampConfig, backbone: Any = None) -> None:
+        if config.unordered or config.generator in BIAS_GENERATORS:
+            raise ValueError(f'For {self.task}, a model cannot be unordered, and its generator can only be "rotation".')
         config.plain_head, config.lexicon_size = False, 0  # these serve only to predict the next token
         super().__init__(config, backbone)
 

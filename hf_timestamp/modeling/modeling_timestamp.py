@@ -11,7 +11,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from .configuration_timestamp import TimestampConfig
 from .fused_head import keep_lexicon
-from .injection import CACHE, cached_length, inject, require_timestamps
+from .injection import CACHE, COLUMNS, cached_length, inject, require_timestamps
 from .lexicon import Usage
 from .wrapper import BackboneWrapper
 
@@ -34,7 +34,7 @@ class TimestampForCausalLM(BackboneWrapper, GenerationMixin):
     def _get_candidate_generator(self, *args: Any, **kwargs: Any) -> Any:
         generator = super()._get_candidate_generator(*args, **kwargs)
         if hasattr(generator, "assistant_kwargs") and not hasattr(generator.assistant_model, "time_channel"):
-            for name in ("timestamps", "source_ids"):  # a plain assistant only drafts, and this model checks with time
+            for name in COLUMNS:  # a plain assistant only drafts, and this model checks with time
                 generator.assistant_kwargs.pop(name, None)
         return generator
 
@@ -57,6 +57,7 @@ class TimestampForCausalLM(BackboneWrapper, GenerationMixin):
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor | None = None,
         past_key_values: Any = None,
+        event_ids: Tensor | None = None,
         head_loss: Callable[..., Tensor] | None = None,
         **kwargs: Any,
     ) -> Any:
@@ -65,6 +66,8 @@ class TimestampForCausalLM(BackboneWrapper, GenerationMixin):
         Args:
             timestamps: int64 microseconds since 1970 (batch, length). Required unless the mode is `ordinal`.
             source_ids: int64 (batch, length). Without them, every source is "unknown".
+            event_ids: The processor's, for an unordered model. In that, and with a generator, all three of these also
+                cover the tokens in the cache.
             past_key_values: The older name of `cache`.
             head_loss: Gives the loss from the last hidden states, the head's weight and bias, and the labels. No
                 logits are then built. It needs `config.plain_head`.
@@ -78,6 +81,7 @@ class TimestampForCausalLM(BackboneWrapper, GenerationMixin):
             "position_ids": position_ids,
             "timestamps": timestamps,
             "source_ids": source_ids,
+            "event_ids": event_ids,
             "inputs_embeds": inputs_embeds,
             "labels": labels,
             CACHE: cache,
@@ -116,16 +120,17 @@ class TimestampForCausalLM(BackboneWrapper, GenerationMixin):
     def prepare_inputs_for_generation(
         self,
         input_ids: Tensor,
-        timestamps: Tensor | None = None,
-        source_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
+        given = {name: kwargs.pop(name, None) for name in COLUMNS}
         inputs = self.language_model.prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
         tokens = inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
         # Counting from the cache is right for chunked prefill and assisted decoding too, where "the last n" is not.
         columns = torch.arange(tokens.shape[1], device=tokens.device) + cached_length(inputs.get(CACHE))
-        for name, tensor in (("timestamps", timestamps), ("source_ids", source_ids)):
+        if self.config.relates_events:
+            columns = torch.arange(int(cached_length(inputs.get(CACHE))) + len(columns), device=tokens.device)
+        for name, tensor in given.items():
             if tensor is not None:
                 inputs[name] = tensor.to(tokens.device)[:, columns.clamp(max=tensor.shape[1] - 1)]
         return inputs

@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import TextGenerationPipeline
 
+from .injection import COLUMNS
 from .processing_timestamp import NOT_GIVEN, is_sequence
 
 
@@ -71,5 +72,5 @@ class TimestampPipeline(TextGenerationPipeline):
         return {**inputs, "prompt_text": prompt_text}
 
     def _forward(self, model_inputs: dict[str, Any], **generate_kwargs: Any) -> Any:
-        dated = {name: model_inputs[name] for name in ("timestamps", "source_ids") if name in model_inputs}
+        dated = {name: model_inputs[name] for name in COLUMNS if name in model_inputs}
         return super()._forward(model_inputs, **generate_kwargs, **dated)

@@ -15,6 +15,7 @@ from .clock import UNKNOWN_TIME
 from .configuration_timestamp import require_choice
 from .sources import UNKNOWN_SOURCE
 from .times import TimeFormat, is_missing, parse_times
+from .unordered import QUERY
 
 Example = dict[str, np.ndarray]  # input_ids, timestamps and source_ids, each int64 (length,)
 NOT_GIVEN: Any = ...  # the same object in the installed code and in a checkpoint's
@@ -56,6 +57,7 @@ class TimestampProcessor(ProcessorMixin):
         can_pack: Whether the backbone keeps examples apart when they share a row.
         start_token: Whether the separator also opens the first event, if the tokenizer puts nothing before a text.
         encoder: Whether the backbone reads both ways. A row then ends as the tokenizer ends a text, as with [SEP].
+        unordered: Whether the model is, and so takes `event_ids`.
     """
 
     tokenizer: Any
@@ -68,9 +70,11 @@ class TimestampProcessor(ProcessorMixin):
         can_pack: bool = False,
         start_token: bool = False,
         encoder: bool = False,
+        unordered: bool = False,
         chat_template: Any = None,
     ) -> None:
         self.uses_time, self.can_pack, self.start_token, self.encoder = uses_time, can_pack, start_token, encoder
+        self.unordered = unordered
         self.set_sources(sources)
         super().__init__(tokenizer, chat_template=chat_template)
 
@@ -80,7 +84,7 @@ class TimestampProcessor(ProcessorMixin):
 
     @property
     def model_input_names(self) -> list[str]:
-        return ["input_ids", "attention_mask", "timestamps", "source_ids"]
+        return ["input_ids", "attention_mask", "timestamps", "source_ids", *["event_ids"] * self.unordered]
 
     @property
     def separator_id(self) -> int:
@@ -94,7 +98,9 @@ class TimestampProcessor(ProcessorMixin):
     def prefix_ids(self) -> list[int]:
         """What comes before a text, such as a BOS token."""
         full = self.tokenizer("a", return_special_tokens_mask=True)
-        return full["input_ids"][: full["special_tokens_mask"].index(0)] or [self.separator_id] * self.start_token
+        return full["input_ids"][: full["special_tokens_mask"].index(0)] or [self.separator_id] * (
+            self.start_token or self.unordered
+        )
 
     @cached_property
     def suffix_ids(self) -> list[int]:
@@ -114,11 +120,17 @@ class TimestampProcessor(ProcessorMixin):
         A separator carries the time and source of the event that it opens, since it predicts that event's first token.
         """
         heads = [self.prefix_ids if prefix else []] + [[self.separator_id]] * (len(tokens) - 1)
+        if self.unordered and len(tokens) > 1:
+            # The opening token belongs to no event, so that the first event is written like the others.
+            heads, tokens = [self.prefix_ids, *[[self.separator_id]] * len(tokens)], [[], *tokens]
+            times = np.append(times.max() if times[-1] == UNKNOWN_TIME else times[-1], times)
+            source_ids = np.append(UNKNOWN_SOURCE, source_ids)
         if len(tokens) == 1 and not len(heads[0]) + len(tokens[0]):
             heads = [[self.separator_id]]  # an empty prompt still needs a token to continue from
         events = list(zip(heads, tokens, strict=True))
         lengths = [len(head) + len(body) for head, body in events]
-        return {
+        numbers = {"event_ids": np.repeat([*range(len(events) - 1), QUERY], lengths)} if self.unordered else {}
+        return numbers | {
             "input_ids": np.concatenate([np.asarray(part, dtype=np.int64) for event in events for part in event]),
             "timestamps": np.repeat(times, lengths),
             "source_ids": np.repeat(source_ids, lengths),
@@ -205,6 +217,8 @@ class TimestampProcessor(ProcessorMixin):
             return self.tokenizer.apply_chat_template(conversation, tokenize=False, **options)
         if not return_dict or {"truncation", "max_length"} & set(options):
             raise ValueError("A chat is returned whole, and as a dict with its times. Drop messages to shorten it.")
+        if self.unordered:
+            raise ValueError("A chat has an order, and this model is unordered.")
         examples = []
         for chat in [conversation] if isinstance(conversation[0], Mapping) else conversation:
             for number, message in enumerate(chat):

@@ -10,9 +10,10 @@ from transformers import PreTrainedConfig
 from .adapters import HUB_OPTIONS, adopt, load_adapter, load_base, weights_origin
 from .cards import write_card
 from .channel import TimeChannel, TimestampPreTrainedModel
-from .configuration_timestamp import ROTATION_MODES, TimestampConfig
+from .configuration_timestamp import BIAS_GENERATORS, TimestampConfig
 from .hub import upload_checkpoint
 from .injection import inject_before_decoder, shift_after_decoder
+from .key_bias import use_key_bias
 from .processing_timestamp import TimestampProcessor
 from .rotary import hook_layers
 
@@ -41,8 +42,10 @@ def attach(decoder: Any, config: TimestampConfig) -> None:
     decoder.register_forward_pre_hook(inject_before_decoder, with_kwargs=True)
     if config.output_size:
         decoder.register_forward_hook(shift_after_decoder, with_kwargs=True)
-    if config.mode in ROTATION_MODES:
+    if config.turns_rope:
         hook_layers(decoder)
+    if config.generator in BIAS_GENERATORS:
+        use_key_bias(decoder)
 
 
 class TimestampWrapper(TimestampPreTrainedModel):

@@ -35,12 +35,15 @@ class Arm:
     sources: bool
     date_format: str | None = None
     shuffled: bool = False
+    generator: str | None = None
 
 
 def plan_arms(names: Sequence[str], shuffled: Sequence[str], triplet: str | None, sources: bool) -> dict[str, Arm]:
     """The arms by name. The prefix's format is "" until it is chosen. `triplet` is the mode of that ablation."""
 
     def named(name: str) -> Arm:
+        if name.startswith("generator_"):
+            return Arm("ordinal", sources, generator=name.removeprefix("generator_"))
         return Arm("ordinal", sources, "") if name == "text_prefix" else Arm(name, sources)
 
     arms = {name: named(name) for name in (*names, *shuffled)}
@@ -95,7 +98,8 @@ def _summarise(scores: pd.DataFrame, contexts: TimelineDataset, labels: Sequence
 def train_arm(setting: Setting, arm: Arm, seed: int) -> tuple[TimestampTrainer, dict[str, TimelineDataset]]:
     """The finished trainer, and the other splits' contexts. The seed alone fixes which events come in which order."""
     recipe, train = setting.recipe, setting.splits["train"]
-    conversion: dict[str, Any] = recipe.conversion | {"mode": arm.mode} | ({} if arm.sources else {"sources": []})
+    conversion: dict[str, Any] = recipe.conversion | {"mode": arm.mode, "generator": arm.generator}
+    conversion |= {} if arm.sources else {"sources": []}
     with setting.args.main_process_first(desc="preparing"):
         set_seed(seed)
         model, processor = add_timestamps(setting.model, corpus=train, **(CAUSAL | conversion))

@@ -21,6 +21,7 @@ from ..modeling.configuration_timestamp import (
     LEARNED_ROTATION_MODES,
     MODES,
     ROTATION_MODES,
+    TURNING_GENERATORS,
     require_choice,
 )
 from ..modeling.rotary import probe_rope
@@ -34,6 +35,7 @@ from .fitting import (
     fit_knots,
     fit_range,
     fit_sources,
+    fit_time_scales,
     parse_cycles,
     search_cycles,
     wording_signals,
@@ -84,6 +86,9 @@ def add_timestamps(
     lexicon_size: int = LEXICON_SIZE,
     start_token: bool = False,
     angles: str = "fitted",
+    generator: str | None = None,
+    time_scales: Sequence[Any] | None = None,
+    unordered: bool = False,
     task: str | None = None,
     dtype: torch.dtype | str = torch.float32,
     **load_kwargs: Any,
@@ -103,6 +108,10 @@ def add_timestamps(
         lexicon_size: How many of the corpus's commonest tokens have their logits follow the time directly.
         start_token: Whether the processor puts the end-of-text token before a text that has no BOS token.
         angles: "fitted", or "paper003".
+        generator: Adds an encoding of elapsed time: "rotation", "decay", "damped_rotation" or "jordan".
+        time_scales: The shortest and longest gap that it should tell apart, written like `cycles`. By default, the
+            corpus's median gap and its range.
+        unordered: Each event of a timeline is read alone, and the last one reads all the others.
         task: "text-generation", "fill-mask", "text-classification" or "feature-extraction". By default, that of the
             head that the model was saved with.
         dtype: The backbone's. The time channel is always float32.
@@ -140,9 +149,17 @@ def add_timestamps(
         encoding=encoding,
         encoding_dim=encoding_dim,
         angles=angles,
+        generator=generator,
+        unordered=unordered,
         num_sources=len(sources) + 1 if sources else 0,
         base_model_name=None if os.path.isdir(name_or_path) else str(name_or_path),
     )
+    if time_scales is not None:
+        config.generator_seconds = sorted(parse_cycles(time_scales))
+        if generator is None or len(config.generator_seconds) != 2:
+            raise ValueError(f"time_scales is {time_scales!r}; give two lengths of time, and a `generator`.")
+    elif range_us > 1:
+        config.generator_seconds = fit_time_scales(range_us, times if generator else None)
 
     hub = {k: load_kwargs[k] for k in (*HUB_OPTIONS, "revision", "subfolder") if k in load_kwargs}
     if is_converted(name_or_path, **hub):
@@ -158,7 +175,14 @@ def add_timestamps(
     )
     encoder = not causal and type(stock) in MODEL_FOR_MASKED_LM_MAPPING
     processor = TimestampProcessor(
-        tokenizer, sources, config.uses_time, False, start_token, encoder, chat_template=tokenizer.chat_template
+        tokenizer,
+        sources,
+        config.uses_time,
+        False,
+        start_token,
+        encoder,
+        unordered,
+        chat_template=tokenizer.chat_template,
     )
     embeds = mode in EMBEDDING_MODES and encoding == "fitted"
     if corpus is not None and cycles is None and (embeds or (mode in LEARNED_ROTATION_MODES and angles == "fitted")):
@@ -185,6 +209,11 @@ def wrap(backbone: Any, config: TimestampConfig, tokens: Any = ()) -> tuple[Any,
     config.plain_head = config.task == "text-generation" and has_plain_head(backbone)
     config.lexicon_size = len(tokens) if config.plain_head else 0
     config.rope_pairs, config.rope_layout = probe_rope(find_decoder(backbone))
+    if config.generator in TURNING_GENERATORS and not config.rope_pairs:
+        raise ValueError(
+            f'The generator "{config.generator}" turns RoPE angles, and {backbone.config.model_type} has no RoPE that '
+            'can be turned. Use "decay" or "jordan".'
+        )
     if config.mode in ROTATION_MODES and not config.rope_pairs:
         raise ValueError(
             f'The mode "{config.mode}" turns RoPE angles, and {backbone.config.model_type} has no RoPE that can be '

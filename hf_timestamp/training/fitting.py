@@ -45,6 +45,12 @@ def fit_knots(times: np.ndarray, first_us: int, last_us: int) -> list[int]:
     return sorted({first_us, *cuts, last_us})
 
 
+def fit_time_scales(range_us: int, times: np.ndarray | None) -> list[float]:
+    """A generator's shortest and longest scale in seconds: the median gap between distinct times, and the range."""
+    gaps = np.diff(np.unique(times[times != UNKNOWN_TIME])) if times is not None else ()
+    return [float(np.median(gaps) if len(gaps) else range_us / 1e4) / SECOND_US, range_us / SECOND_US]
+
+
 def common_tokens(corpus: datasets.Dataset, processor: TimestampProcessor, limit: int) -> np.ndarray:
     """The ids of the corpus's most frequent tokens, in ascending order."""
     counts = np.zeros(len(processor.tokenizer), dtype=np.int64)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -139,10 +140,10 @@ class TimestampTrainer(PushingTrainer):
     def _clip_grad_norm(self, model: Any) -> Any:
         if self.is_fsdp_enabled and not self.accelerator.is_fsdp2:  # the first FSDP can clip only all its parameters
             return super()._clip_grad_norm(model)
-        # In the papers' banks a frequency's gradient can be 1e13. Counted in the norm, it would scale all others to 0.
-        # The lexicon's must keep its size, to which its epsilon is set.
-        spared = ".lexicon." if self.model.config.encoding == "fitted" else ".encoding.bank."
-        others = [p for name, p in model.named_parameters() if not ("time_channel." in name and spared in name)]
+        # The gradient of a generator's rate, or of a frequency in the papers' banks, can be 1e13. Counted in the norm,
+        # it would scale all others to 0. The lexicon's must keep its size, to which its epsilon is set.
+        parts = "lexicon|generator" + ("" if self.model.config.encoding == "fitted" else "|bank")
+        others = [p for name, p in model.named_parameters() if not re.search(rf"time_channel.*\.({parts})\.", name)]
         return self.accelerator.clip_grad_norm_(others, self.args.max_grad_norm)
 
     def _stop(self, problem: str) -> None:
