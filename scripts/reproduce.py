@@ -42,10 +42,11 @@ def main() -> None:
         tables.add_argument("--runs", type=Path, default=Path("runs"), help="where finished runs are kept")
         tables.add_argument("--workers", type=int, default=os.cpu_count())
     experiments.choices["facts"].add_argument("--data", required=True, help="the officeholders' Parquet file")
+    experiments.choices["latest"].add_argument("--seeds", type=int, nargs="+", default=[0])
     options = parser.parse_args()
     if options.experiment in TABLES:
-        data = [options.data] if options.experiment == "facts" else []
-        print(TABLES[options.experiment](Runner(options.runs, options.workers), *data))
+        own = {name: value for name, value in vars(options).items() if name in ("data", "seeds")}
+        print(TABLES[options.experiment](Runner(options.runs, options.workers), **own))
         return
     try:
         print(json.dumps(trust_run(options.sources, options.period_days, options.seed, **ARMS[options.arm])))

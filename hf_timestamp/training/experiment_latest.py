@@ -49,20 +49,20 @@ def _accuracy(trainer: TimestampTrainer, examples: list[dict[str, Any]]) -> floa
     return right / len(examples)
 
 
-def latest_run(arm: str, seed: int, steps: int = STEPS, rate: float = LEARNING_RATE) -> dict[str, Any]:
+def latest_run(arm: str, seed: int, steps: int = STEPS) -> dict[str, Any]:
     set_seed(seed)
     options: dict[str, Any] = {"generator": arm, "time_scales": ["week", "year"]} if arm in GENERATORS else {}
     model, processor = add_timestamps(MODEL, "ordinal", start_token=True, **options)
     sizes = {"train": steps * BATCH, "validation": QUESTIONS, "test": QUESTIONS}
     sets = {split: questions(processor, split, size, seed, arm == "text_prefix") for split, size in sizes.items()}
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"per_device_train_batch_size": BATCH, "learning_rate": rate, "seed": seed, "use_cpu": True}
+        settings = {"per_device_train_batch_size": BATCH, "learning_rate": LEARNING_RATE, "seed": seed, "use_cpu": True}
         args = TrainingArguments(folder, **TRAINING_DEFAULTS | settings, save_strategy="no", logging_strategy="no")
         trainer = TimestampTrainer(model=model, args=args, train_dataset=sets.pop("train"), processing_class=processor)
         trainer.train()
     return {split: _accuracy(trainer, examples) for split, examples in sets.items()}
 
 
-def latest_tables(runner: Runner) -> str:
-    results = runner.run(latest_run, (({"arm": a}, {"arm": a, "seed": seed}) for seed in range(3) for a in ARMS))
+def latest_tables(runner: Runner, seeds: list[int]) -> str:
+    results = runner.run(latest_run, (({"arm": a}, {"arm": a, "seed": seed}) for seed in seeds for a in ARMS))
     return spread_table(results.melt("arm", ["validation", "test"], "years", "right"), "arm", "years", "right", ".1%")

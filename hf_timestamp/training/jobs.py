@@ -48,7 +48,7 @@ def spread_table(results: pd.DataFrame, rows: Any, columns: Any, value: str, dig
     """A Markdown table of the mean ± the standard deviation over seeds."""
 
     def spread(values: pd.Series) -> str:
-        return f"{values.mean():{digits}} ± {values.std():{digits}}"
+        return f"{values.mean():{digits}}" + f" ± {values.std():{digits}}" * (len(values) > 1)
 
     table = results.pivot_table(value, rows, columns, aggfunc=spread, sort=False).fillna("").reset_index()
     lines = [list(map(str, table.columns)), ["---"] * table.shape[1], *table.astype(str).to_numpy().tolist()]
