@@ -7,7 +7,7 @@ from tiny_configs import tiny_model
 from hf_timestamp.modeling.lexicon import Usage
 
 BOTH = "llama gpt_neox cohere gemma3_text qwen3_moe deepseek_v2 gpt_oss qwen3_next".split()
-NO_ROTATION = "gpt2 bloom mamba falcon".split()
+NO_ROTATION = "gpt2 bloom opt falcon".split()
 
 
 @pytest.mark.parametrize("family", BOTH + NO_ROTATION)

@@ -6,9 +6,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import ProgressCallback, TrainerCallback, default_data_collator
+from transformers.trainer_utils import has_length
 
 from ..data.collator import collator_for
 from .loss import head_loss
@@ -19,6 +21,7 @@ TIME_LEARNING_RATE = 3e-3
 # Most of the lexicon's tokens come up in few batches, so they take long steps. Adam's epsilon is about the gradient of
 # one occurrence, or a token that never came would fall as fast as one that came rises.
 LEXICON_RATE_FACTOR, LEXICON_EPSILON = 20, 3e-4
+SMALL_STEP_TOKENS = 1536  # in a step of fewer, one occurrence weighs more, and epsilon grows with it
 
 
 class _SetEpoch(TrainerCallback):
@@ -99,6 +102,14 @@ class TimestampTrainer(PushingTrainer):
             inputs = {**inputs, "head_loss": mean_loss}
         return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
+    def _lexicon_epsilon(self) -> float:
+        data = self.train_dataset
+        if not has_length(data) or not len(data) or "input_ids" not in data[0]:
+            return LEXICON_EPSILON
+        length = np.mean([np.size(data[int(n)]["input_ids"]) for n in np.linspace(0, len(data) - 1, 200)])
+        examples = self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
+        return LEXICON_EPSILON * max(1.0, SMALL_STEP_TOKENS / float(length * examples))
+
     def create_optimizer(self, model: Any = None) -> Any:
         if self.optimizer is None:
             optimizer = super().create_optimizer(model)
@@ -107,7 +118,7 @@ class TimestampTrainer(PushingTrainer):
             for group in optimizer.param_groups:
                 group["params"] = [p for p in group["params"] if p not in timed]
             lexicon = {"lr": LEXICON_RATE_FACTOR * min(self.time_learning_rate, TIME_LEARNING_RATE)}
-            lexicon |= {"eps": LEXICON_EPSILON} if isinstance(optimizer.defaults.get("eps"), float) else {}
+            lexicon |= {"eps": self._lexicon_epsilon()} if isinstance(optimizer.defaults.get("eps"), float) else {}
             for in_lexicon, settings in enumerate([{"lr": self.time_learning_rate}, lexicon]):
                 if params := [p for p in timed if timed[p] == in_lexicon]:
                     optimizer.add_param_group({"params": params, "weight_decay": 0.0} | settings)
