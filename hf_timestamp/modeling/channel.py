@@ -1,6 +1,6 @@
 """The time channel: every parameter that conversion adds, in one module."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -100,7 +100,7 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
                 temporal = nn.functional.embedding(time_index, temporal) * ~starts[..., None]
                 return [self.angles.offset(temporal, positions, theta) for theta in thetas]
 
-            offsets = [0] * len(thetas) if self.angles is None else self.angles(times, known, of_dates)
+            offsets: list[Any] = [0] * len(thetas) if self.angles is None else self.angles(times, known, of_dates)
             turns, bias = (None, None) if self.generator is None else self.generator(elapsed, timestamps.shape[1])
             if turns is not None:
                 offsets = [offset + turns[..., : len(theta)] for offset, theta in zip(offsets, thetas, strict=True)]
