@@ -170,8 +170,9 @@ def test_each_distinct_time_is_encoded_once(convert):
     assert sizes == [6, 6]
 
 
-def test_checkpointing_gives_the_same_gradients(convert):
-    model, processor = convert()
+@pytest.mark.parametrize("options", [{}, {"mode": "ordinal", "generator": "decay"}])
+def test_checkpointing_gives_the_same_gradients(convert, options):
+    model, processor = convert(**options)
     inputs, parameters = processor(**ROWS, return_tensors="pt"), list(model.time_channel.parameters())
     plain = torch.autograd.grad(model.train()(**inputs, labels=inputs["input_ids"]).loss, parameters)
     enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)

@@ -19,6 +19,8 @@ def attend(
     """softmax(q·kᵀ·scale + bias)·v. The bias is cut into three pieces, which together are exact even in bfloat16."""
     if BIAS_KEYWORD not in kwargs:
         raise ValueError(f"No `timestamps` reached this {type(module).__name__}, so time would have no effect.")
+    if kwargs[BIAS_KEYWORD].requires_grad and not torch.is_grad_enabled():
+        raise ValueError("Reentrant checkpointing cannot train a generator's rates. Pass use_reentrant=False.")
     scale = kwargs.pop("scaling", None) or query.shape[-1] ** -0.5
     kind = query.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype

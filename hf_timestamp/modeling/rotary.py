@@ -57,6 +57,13 @@ def turn(rope: Rope, offset: Tensor, layout: str) -> Rope:
     return rope[0] * cos - rope[1] * sin, rope[1] * cos + rope[0] * sin
 
 
+def _is_reentrant(layer: Any) -> bool:
+    """A hook runs inside its layer's checkpoint, or outside it, by the release of transformers."""
+    if layer.training and getattr(layer, "gradient_checkpointing", False):
+        return getattr(layer._gradient_checkpointing_func, "keywords", {}).get("use_reentrant") is not False
+    return not torch.is_grad_enabled()
+
+
 class SwapRope:
     """A layer's pre-hook that replaces `position_embeddings`. It holds no state from call to call."""
 
@@ -72,7 +79,7 @@ class SwapRope:
         own = args[self.position] if by_position else kwargs.get("position_embeddings")
         if own is None or timed is None:  # a layer without RoPE
             return args, kwargs
-        if not torch.is_grad_enabled() and (timed if isinstance(timed, Tensor) else timed[0]).requires_grad:
+        if _is_reentrant(layer) and (timed if isinstance(timed, Tensor) else timed[0]).requires_grad:
             raise ValueError("Reentrant checkpointing cannot train learned angles. Pass use_reentrant=False.")
         timed = timed.to(own) if isinstance(own, Tensor) else (timed[0].to(own[0]), timed[1].to(own[1]))
         if by_position:
