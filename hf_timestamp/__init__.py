@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from .analysis.dating import attribute_text as attribute_text
+    from .analysis.dating import calibrate_dating as calibrate_dating
+    from .analysis.dating import date_text as date_text
+    from .analysis.dating import phrase_history as phrase_history
+    from .analysis.discourse import consensus_at as consensus_at
+    from .analysis.receipt import source_receipt as source_receipt
     from .analysis.spectrum import inspect_model as inspect_model
+    from .analysis.track import track_record as track_record
     from .data.collator import TimestampCollator as TimestampCollator
     from .data.collator import TimestampPaddingCollator as TimestampPaddingCollator
     from .data.corpus import load_corpus as load_corpus
@@ -38,7 +45,14 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `hf-timestamp --help` does not wait for torch.
 _MODULES = {
+    "attribute_text": "analysis.dating",
+    "calibrate_dating": "analysis.dating",
+    "date_text": "analysis.dating",
+    "phrase_history": "analysis.dating",
+    "consensus_at": "analysis.discourse",
+    "source_receipt": "analysis.receipt",
     "inspect_model": "analysis.spectrum",
+    "track_record": "analysis.track",
     "TimestampCollator": "data.collator",
     "load_corpus": "data.corpus",
     "split_corpus": "data.splits",

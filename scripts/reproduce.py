@@ -1,8 +1,12 @@
-"""Reproduces the figures in docs/periods.md and docs/results.md.
+"""Reproduces the figures in docs/.
 
+backtest      whether alignment predicts which passages later discourse approached
+dating        the dates of passages from addresses that were not trained on
 facts         who held an office on dates that were not trained on
 forecast      every forecasting table
 latest        which of several shuffled statements is the latest
+polls         the trust transformer's estimates of later elections
+receipt       whether a language model's attention names the reliable source
 trust         one trust run; the last line is JSON with its `accuracy`
 trust-tables  every trust table
 text          the cycle planted in a corpus's wording
@@ -13,14 +17,22 @@ import json
 import os
 from pathlib import Path
 
+from hf_timestamp.analysis.experiment_backtest import backtest_tables
+from hf_timestamp.analysis.experiment_dating import dating_tables
+from hf_timestamp.analysis.experiment_receipt import receipt_tables
 from hf_timestamp.training.experiment_facts import facts_tables
 from hf_timestamp.training.experiment_forecast import forecast_tables
 from hf_timestamp.training.experiment_latest import latest_tables
+from hf_timestamp.training.experiment_polls import polls_tables
 from hf_timestamp.training.experiment_text import text_tables
 from hf_timestamp.training.experiment_trust import ARMS, trust_run, trust_tables
 from hf_timestamp.training.jobs import Runner
 
 TABLES = {
+    "backtest": backtest_tables,
+    "dating": dating_tables,
+    "polls": polls_tables,
+    "receipt": receipt_tables,
     "latest": latest_tables,
     "facts": facts_tables,
     "forecast": forecast_tables,
@@ -42,7 +54,8 @@ def main() -> None:
         tables.add_argument("--runs", type=Path, default=Path("runs"), help="where finished runs are kept")
         tables.add_argument("--workers", type=int, default=os.cpu_count())
     experiments.choices["facts"].add_argument("--data", required=True, help="the officeholders' Parquet file")
-    experiments.choices["latest"].add_argument("--seeds", type=int, nargs="+", default=[0])
+    experiments.choices["polls"].add_argument("--data", required=True, help="the polls' Parquet file")
+    experiments.choices["latest"].add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     options = parser.parse_args()
     if options.experiment in TABLES:
         own = {name: value for name, value in vars(options).items() if name in ("data", "seeds")}

@@ -25,6 +25,8 @@ def read_corpus(options: Namespace) -> datasets.Dataset:
         source=options.source_column,
         stream=options.stream_column,
         labels=getattr(options, "label_columns", ()),
+        outcome=getattr(options, "outcome_column", None),
+        outcome_time=getattr(options, "outcome_time_column", None),
         encoding=options.encoding,
         split=options.data_split,
         config=options.data_config,

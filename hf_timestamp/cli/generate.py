@@ -1,17 +1,15 @@
 """`hf-timestamp generate`."""
 
-import logging
 from argparse import Namespace
 from typing import Any
 
 from transformers import TextStreamer, set_seed
 
+from ..analysis.passages import known_source
 from ..modeling.clock import UNKNOWN_TIME
 from ..modeling.instants import format_time
 from ..training.loading import best_device, load_checkpoint
 from .common import time_format
-
-logger = logging.getLogger(__name__)
 
 
 def write(model: Any, processor: Any, inputs: Any, seed: int, temperature: float, **settings: Any) -> None:
@@ -34,9 +32,8 @@ def run(options: Namespace) -> None:
     model, processor = load_checkpoint(options.checkpoint or options.model)
     if options.time is None and processor.uses_time:
         raise ValueError("This model uses time. Give --time with a date, or --time unknown.")
-    for source in filter(None, (options.source, options.reply_source)):
-        if processor.sources and not processor.source_ids([source])[0]:
-            logger.warning(f'The model has no embedding for {source!r}, and uses the "unknown" source.')
+    for source in (options.source, options.reply_source) if processor.sources else ():
+        known_source(processor, source)
     model.to(best_device())
     for time in options.time or ["unknown"]:
         events = [(options.prompt, time, options.source)]

@@ -25,9 +25,10 @@ def _time_format(group: Any) -> None:
     )
 
 
-def _corpus(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("corpus")
-    _add(group, "data", "files, a folder, a glob or a Hub data set", nargs="+", required=True)
+def _corpus(parser: argparse.ArgumentParser, optional: str | None = None) -> None:
+    """`optional` says what the corpus is for, if the command can do without one."""
+    group = parser.add_argument_group("corpus", optional)
+    _add(group, "data", "files, a folder, a glob or a Hub data set", nargs="+", required=optional is None)
     _add(group, "text-column", "dots reach nested fields (default: the obvious column)", metavar="NAME")
     _add(group, "time-column", "(default: the obvious column)", metavar="NAME")
     _add(group, "source-column", "who wrote each event (default: no sources)", metavar="NAME")
@@ -67,6 +68,7 @@ def _run(
         nargs="*",
         metavar="PERIOD",
     )
+    _add(group, "drift-turns", "turns of the fastest drift in the range (default: 40)", type=float, metavar="N")
     _add(group, "time-encoding", "the embedding's form (default: fitted)", choices=["fitted", "paper000", "paper002"])
     _add(group, "lexicon-size", "tokens whose logits follow the time (default: 10000)", type=int, metavar="N")
     _add(group, "angles", "the angles' form (default: fitted)", choices=["fitted", "paper003"])
@@ -86,6 +88,50 @@ def _run(
     _add(group, "future-fraction", "the share of events kept back as the future", type=float, metavar="SHARE")
 
 
+def _output(parser: argparse.ArgumentParser) -> None:
+    _add(parser, "plot", "write the plots to this .png, .svg or .pdf file", metavar="FILE")
+    _add(parser, "json", "print JSON, with every row, in place of the tables", action="store_true")
+
+
+def _date(parser: argparse.ArgumentParser) -> None:
+    asked = parser.add_mutually_exclusive_group(required=True)
+    _add(asked, "text", "texts to date", nargs="+")
+    _add(asked, "file", "files that hold one text each", nargs="+")
+    _add(asked, "phrase", "phrases whose probability to follow across the years", nargs="+")
+    _add(parser, "prompt", "the text before a phrase (default: none)", default="")
+    _add(parser, "between", "the first and last candidate (default: the training range)", nargs=2, metavar="TIME")
+    _add(parser, "level", "the interval's probability (default: 0.8)", type=float, default=0.8)
+    _add(parser, "temperature", "divides the log-likelihoods; higher widens the interval", type=float)
+    _add(parser, "time", "when it was written, to ask only by whom")
+    _add(parser, "source", "who wrote it, to ask only when", metavar="NAME")
+    _add(parser, "sources", "the writers to consider; no name skips that (default: all)", nargs="*", metavar="NAME")
+    _output(parser)
+    _corpus(
+        parser, "Dated texts on which to calibrate the interval. Of the training corpus, the held-out part is used."
+    )
+
+
+def _trust(parser: argparse.ArgumentParser) -> None:
+    asked = parser.add_mutually_exclusive_group(required=True)
+    _add(asked, "query", "the receipt: which sources the model relies on when it reads this after the corpus")
+    _add(asked, "claim", "early or wrong: where these texts lie against the consensus and its motion", nargs="+")
+    _add(asked, "consensus", "the consensus and its motion alone", action="store_true")
+    _add(asked, "track-record", "how each source's claims fared", action="store_true")
+    _add(parser, "time", "the date of the query or claim; nothing later is read")
+    _output(parser)
+    group = parser.add_argument_group("receipt")
+    _add(group, "answer", "text that follows the query, and is scored in its place")
+    _add(group, "dates", "other dates for the query (default: nine over the training range)", nargs="*", metavar="TIME")
+    _add(group, "context-length", "(default: the model's, up to 2048)", type=int, metavar="N")
+    group = parser.add_argument_group(
+        "claims and track records", "Without a checkpoint, texts are placed by their words."
+    )
+    _add(group, "window", 'such as "2 years" (default: a share of the corpus\'s range)', metavar="PERIOD")
+    _add(group, "outcome-column", "how each claim turned out: a number, or yes or no", metavar="NAME")
+    _add(group, "outcome-time-column", "when that became known; needed with --time", metavar="NAME")
+    _corpus(parser)
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="hf-timestamp", description="Give a language model a sense of when a text was written, and by whom."
@@ -96,8 +142,8 @@ def build_parser() -> argparse.ArgumentParser:
     def command(name: str, text: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
 
-    def checkpoint(parser: argparse.ArgumentParser) -> None:
-        group = parser.add_mutually_exclusive_group(required=True)
+    def checkpoint(parser: argparse.ArgumentParser, required: bool = True) -> None:
+        group = parser.add_mutually_exclusive_group(required=required)
         group.add_argument("checkpoint", nargs="?", help="a trained model: a folder or a Hub name")
         _add(group, "model", "the same, as a flag")
 
@@ -161,8 +207,15 @@ def build_parser() -> argparse.ArgumentParser:
 
     inspect = command("inspect", "show the periods that a model uses, its gate, lambda and its added parameters")
     checkpoint(inspect)
-    _add(inspect, "plot", "write the plots to this .png, .svg or .pdf file", metavar="FILE")
-    _add(inspect, "json", "print JSON, with every period, in place of the tables", action="store_true")
+    _output(inspect)
+
+    date = command("date", "say when and by whom a text was written, or follow a phrase across the years")
+    checkpoint(date)
+    _date(date)
+
+    trust = command("trust", "show which sources a model relies on, and whether a claim is early or only far out")
+    checkpoint(trust, required=False)
+    _trust(trust)
 
     push = command("push", "upload a checkpoint's weights, code, processor and card to the Hub")
     push.add_argument("checkpoint", help="a trained model's folder")

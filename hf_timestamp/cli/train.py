@@ -25,7 +25,7 @@ def training_arguments(options: Namespace, defaults: dict[str, Any]) -> Training
 
 
 def read_recipe(options: Namespace) -> Recipe:
-    conversion = given(options, "mode", "cycles", "lexicon_size", "angles", "min_source_count")
+    conversion = given(options, "mode", "cycles", "drift_turns", "lexicon_size", "angles", "min_source_count")
     conversion |= {
         name: value for name in ("generator", "time_scales", "unordered") if (value := vars(options).get(name))
     }

@@ -28,7 +28,9 @@ def _listed(names: Any) -> str:
 
 
 def _option(role: str) -> str:
-    return "--label-columns (labels= in Python)" if role.startswith("label") else f"--{role}-column ({role}= in Python)"
+    if role.startswith("label"):
+        return "--label-columns (labels= in Python)"
+    return f"--{role.replace('_', '-')}-column ({role}= in Python)"
 
 
 def find_column(table: Table, sample: dict[str, list[Any]], role: str, wanted: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 import datasets
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -75,6 +76,8 @@ class _Reader:
                 names = {role: pc.if_else(pc.equal(found, ""), None, found) for role, found in strings.items()}
                 if labels:
                     names["labels"] = pa.array(np.stack(labels, axis=1).tolist(), pa.list_(pa.int8()))
+                if "outcome" in names:
+                    names["outcome"] = self._outcomes(names["outcome"], columns["outcome"])
                 store.write(pa.table({"text": text, **names}))
                 self.rows += len(times)
                 yield times
@@ -85,6 +88,14 @@ class _Reader:
             place, value = self.place(self.rows + int(row)), cells[int(row)].as_py()[:60]
             raise ValueError(f"{place}: the label {name!r} is {value!r}. Use 1 and 0, true and false, or yes and no.")
         return np.array(list(LABELS.values()))[np.asarray(index)]
+
+    def _outcomes(self, cells: pa.Array, name: str) -> pa.Array:
+        words = cells.to_pandas().str.strip().str.lower().replace("", None)
+        numbers = pd.to_numeric(words.replace({word: str(LABELS[word]) for word in LABELS}), errors="coerce")
+        for row in np.flatnonzero(words.notna() & ~np.isfinite(numbers))[:1]:
+            place, value = self.place(self.rows + int(row)), cells[int(row)].as_py()[:60]
+            raise ValueError(f"{place}: the outcome {name!r} is {value!r}. Use numbers, true and false, or yes and no.")
+        return pa.array(numbers.astype(float))
 
     def _checked_text(self, text: pa.Array) -> pa.Array:
         text = text.fill_null("")
@@ -98,10 +109,12 @@ class _Reader:
         return text
 
 
-def _join(store: Store, schema: pa.Schema, times: np.ndarray, last_rows: list[int]) -> datasets.Dataset:
+def _join(store: Store, schema: pa.Schema, columns: dict[str, np.ndarray], last_rows: list[int]) -> datasets.Dataset:
     """Copies the stored rows once to add their times, which are known only when the whole column has been seen."""
     counts: Counter[str] = Counter()
-    with open_store(schema.insert(1, pa.field("timestamp", TIME_TYPE))) as joined:
+    times, schema = columns["timestamp"], schema.insert(1, pa.field("timestamp", TIME_TYPE))
+    schema = pa.schema(field.with_type(TIME_TYPE) if field.name in columns else field for field in schema)
+    with open_store(schema) as joined:
         end = 0
         for batch in store.reread():
             start, end = end, end + len(batch)
@@ -113,7 +126,9 @@ def _join(store: Store, schema: pa.Schema, times: np.ndarray, last_rows: list[in
                 counts["are a table's line of totals, and were left out"] += 1
             counts['have no time, and count as "time unknown"'] += int((undated & keep).sum())
             counts["have no text"] += int((blank & keep).sum())
-            batch = batch.add_column(1, "timestamp", pa.array(times[start:end], TIME_TYPE, mask=undated))
+            parts = {name: values[start:end] for name, values in columns.items()}
+            dated = {name: pa.array(part, TIME_TYPE, mask=part == UNKNOWN_TIME) for name, part in parts.items()}
+            batch = pa.table([dated[name] if name in dated else batch[name] for name in schema.names], schema=schema)
             joined.write(batch if keep.all() else batch.filter(keep))
         for what, count in (+counts).items():
             logger.warning(f"{count:,} of {len(times):,} rows {what}.")
@@ -128,6 +143,8 @@ def load_corpus(
     stream: str | None = None,
     *,
     labels: Sequence[str] = (),
+    outcome: str | None = None,
+    outcome_time: str | None = None,
     timezone: str | None = None,
     date_order: str | None = None,
     time_unit: str | None = None,
@@ -144,22 +161,27 @@ def load_corpus(
         source: The column that says who wrote each event.
         stream: The column whose events belong in one timeline: a user, a thread, a feed.
         labels: Columns of yes-or-no labels. They become the column `labels`: lists of 1, 0, or -100 where empty.
+        outcome, outcome_time: For `track_record`: how each claim turned out, as a number or a yes or no, and when that
+            became known.
         timezone, date_order, time_unit, latest_year: See `TimeFormat`.
         encoding: That of text files.
         split, config: Those of a Hub data set.
 
     Returns:
-        The columns `text` and `timestamp` (microseconds, UTC; null if unknown), and `source` and `stream` if named.
+        The columns `text` and `timestamp` (microseconds, UTC; null if unknown), and any others that are named.
     """
     form = TimeFormat(timezone, date_order, time_unit, latest_year)
-    names = {role: name for role, name in (("source", source), ("stream", stream)) if name is not None}
+    roles = {"source": source, "stream": stream, "outcome": outcome, "outcome_time": outcome_time}
+    names = {role: name for role, name in roles.items() if name is not None}
     wanted = {"text": text, "time": time, **names} | {f"label {number}": name for number, name in enumerate(labels)}
     reader = _Reader(open_tables(data, encoding, split, config), wanted)
-    schema = pa.schema([(role, pa.string()) for role in ("text", *names)])
+    schema = pa.schema([(role, pa.float64() if role == "outcome" else pa.string()) for role in ("text", *names)])
     schema = schema.append(pa.field("labels", pa.list_(pa.int8()))) if labels else schema
     with open_store(schema) as store:
         try:
-            times = parse_times(reader.time_chunks(store), form)
+            times = {"timestamp": parse_times(reader.time_chunks(store), form)}
+            if outcome_time is not None:
+                times["outcome_time"] = parse_times((batch["outcome_time"] for batch in store.reread()), form)
         except TimeError as error:
             raise ValueError(f"{reader.place(error.row)}: {error}") from None
         if not reader.has_text:

@@ -11,6 +11,12 @@ from .timelines import TimelineDataset
 PREFIX_FORMATS = ("%Y", "%B %Y", "%Y-%m-%d", "%a %Y-%m-%d %H:%M")
 
 
+def date_line(time_us: int, date_format: str) -> str:
+    return (
+        "" if time_us == UNKNOWN_TIME else f"{datetime(1970, 1, 1) + timedelta(microseconds=time_us):{date_format}}\n"
+    )
+
+
 class PrefixDataset(TimelineDataset):
     """The same contexts as `TimelineDataset`, scored on the same tokens, and longer by a line for each event's date.
 
@@ -22,10 +28,5 @@ class PrefixDataset(TimelineDataset):
         self.date_format = date_format
 
     def _heads(self, chosen: np.ndarray) -> list[np.ndarray]:
-        lines = [
-            ""
-            if time == UNKNOWN_TIME
-            else f"{datetime(1970, 1, 1) + timedelta(microseconds=time):{self.date_format}}\n"
-            for time in self.stamps[chosen].tolist()
-        ]
+        lines = [date_line(time, self.date_format) for time in self.stamps[chosen].tolist()]
         return [np.array(ids, dtype=np.int64) for ids in self.processor.tokenize(lines)]

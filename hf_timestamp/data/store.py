@@ -35,8 +35,9 @@ class Store:
         self.writer.write_table(batch.combine_chunks())
 
     def close(self) -> None:
-        self.writer.close()
-        self.sink.close()
+        if not self.sink.closed:
+            self.writer.close()
+            self.sink.close()
 
     def reread(self) -> Iterator[pa.Table]:
         self.close()

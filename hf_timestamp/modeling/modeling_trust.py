@@ -60,11 +60,15 @@ class TrustTransformer(SeriesModel):
             timestamps: int64 microseconds (batch, times).
             labels: The true values (batch, times).
         """
+        # Those who spoke come first, and the tokens end with the busiest time's, so a sparse table costs little.
+        shape, (silent, speakers) = values.shape, values.isnan().sort(dim=-1, stable=True)
+        speakers = speakers[..., : max(int((~silent).sum(-1).max()), 1)]
+        values = values.gather(-1, speakers)
         present, values = ~values.isnan(), values.nan_to_num(self.config.value_mean)
         slots, time = self.embed_values(values, self.config.value_mean), self.encode(timestamps)
         if time is not None or self.source_table is not None:
             times = None if time is None else time[:, :, None].expand_as(slots)
-            sources = None if self.source_table is None else self.source_table.weight.expand_as(slots)
+            sources = None if self.source_table is None else self.source_table(speakers)
             slots = torch.cat([slots, triplet(times, sources, self.product)], dim=-1)
         tokens = self.mix(slots).flatten(1, 2)
         for block in self.blocks:
@@ -74,6 +78,7 @@ class TrustTransformer(SeriesModel):
         scores = (self.key(tokens).unflatten(1, values.shape[1:]) * query[:, :, None]).sum(-1) / query.shape[-1] ** 0.5
         weights = scores.masked_fill(~present, -torch.inf).to(values.dtype).softmax(-1)
         prediction = (weights * values).sum(-1)
+        weights = weights.new_zeros(shape).scatter(-1, speakers, weights)
         return TrustOutput(loss=self.squared_error(prediction, labels), prediction=prediction, weights=weights)
 
 

@@ -81,6 +81,7 @@ def add_timestamps(
     sources: Sequence[str] | None = None,
     min_source_count: int = MIN_SOURCE_COUNT,
     cycles: Sequence[Any] | None = None,
+    drift_turns: float = TimestampConfig.drift_turns,
     encoding: str = "fitted",
     encoding_dim: int = 32,
     lexicon_size: int = LEXICON_SIZE,
@@ -104,6 +105,8 @@ def add_timestamps(
         min_source_count: A source with fewer events in the corpus shares the "unknown" entry.
         cycles: Periods as names ("hour", "day", "week", "year"), seconds or timedeltas. By default, those that a
             search finds in the corpus's wording, and day, week and year as far as the corpus can resolve them.
+        drift_turns: How often the fastest drift oscillator turns in the range. Drift holds still outside the range, so
+            keep it well under the turns of a cycle that must carry on there.
         encoding: "fitted", or the papers' own forms, "paper000" and "paper002".
         lexicon_size: How many of the corpus's commonest tokens have their logits follow the time directly.
         start_token: Whether the processor puts the end-of-text token before a text that has no BOS token.
@@ -123,6 +126,8 @@ def add_timestamps(
     require_choice("mode", mode, MODES)
     if lexicon_size < 0:
         raise ValueError(f"lexicon_size is {lexicon_size}; give 0 for no lexicon.")
+    if not 0 < drift_turns < 1e9:
+        raise ValueError(f"drift_turns is {drift_turns}; it must be a positive number.")
     times = None if corpus is None else corpus_times(corpus)
     if time_range is not None:
         bounds = parse_times([list(time_range)])
@@ -146,6 +151,7 @@ def add_timestamps(
         range_us=range_us,
         cycles_seconds=calendar_cycles(range_us, times) if cycles is None else parse_cycles(cycles),
         knots_us=[] if times is None else fit_knots(times, origin_us, origin_us + range_us),
+        drift_turns=drift_turns,
         encoding=encoding,
         encoding_dim=encoding_dim,
         angles=angles,

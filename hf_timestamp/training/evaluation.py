@@ -15,12 +15,12 @@ from .scoring import score_contexts
 logger = logging.getLogger(__name__)
 
 
-def fit_context(model: Any, context_length: int | None) -> int:
-    """The context length to use: 512 by default, and never more than the backbone has positions for."""
+def fit_context(model: Any, context_length: int | None, default: int = 512) -> int:
+    """The context length to use, which is never more than the backbone has positions for."""
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**62
     if context_length is not None and context_length > limit > 0:
         raise ValueError(f"The context length is {context_length}, but this model has only {limit} positions.")
-    return context_length or (min(512, limit) if limit > 0 else 512)
+    return context_length or (min(default, limit) if limit > 0 else default)
 
 
 def scored_sampling(sampling: str) -> str:

@@ -1,24 +1,21 @@
 """A task that needs elapsed time: which of several shuffled, dated statements is the latest before the query."""
 
-import tempfile
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import TrainingArguments, set_seed
+from transformers import set_seed
 
 from ..modeling import TimestampProcessor
 from ..modeling.configuration_timestamp import GENERATORS
+from .answering import BATCH, COLOURS, MODEL, answered, fit_answers
 from .conversion import add_timestamps
 from .jobs import Runner, spread_table
-from .recipe import TRAINING_DEFAULTS
 from .trainer import TimestampTrainer
 
-MODEL = "EleutherAI/pythia-14m"
-COLOURS = [" red", " blue", " green", " black", " white", " brown", " pink", " gold"]
 YEARS = {"train": ("1990", "2010"), "validation": ("2015", "2025"), "test": ("2040", "2100")}
 STATEMENTS, MAX_AGE_DAYS = 5, 365
-STEPS, BATCH, QUESTIONS, LEARNING_RATE = 400, 32, 1000, 3e-4
+STEPS, QUESTIONS, LEARNING_RATE = 400, 1000, 3e-4
 ARMS = ("ordinal", "text_prefix", *GENERATORS)
 
 
@@ -32,9 +29,7 @@ def questions(processor: TimestampProcessor, split: str, count: int, seed: int, 
         times.append([*(asked - ages), asked])
         events = [*colours, f" now{colours[ages.argmin()]}"]
         texts.append([f"{time}" * prefix + event for time, event in zip(times[-1], events, strict=True)])
-    rows = processor(texts, times)
-    examples = [{name: values[number] for name, values in rows.items()} for number in range(count)]
-    return [e | {"labels": [-100] * (len(e["input_ids"]) - 1) + e["input_ids"][-1:]} for e in examples]
+    return answered(processor, texts, times)
 
 
 @torch.no_grad()
@@ -55,11 +50,7 @@ def latest_run(arm: str, seed: int, steps: int = STEPS) -> dict[str, Any]:
     model, processor = add_timestamps(MODEL, "ordinal", start_token=True, **options)
     sizes = {"train": steps * BATCH, "validation": QUESTIONS, "test": QUESTIONS}
     sets = {split: questions(processor, split, size, seed, arm == "text_prefix") for split, size in sizes.items()}
-    with tempfile.TemporaryDirectory() as folder:
-        settings = {"per_device_train_batch_size": BATCH, "learning_rate": LEARNING_RATE, "seed": seed, "use_cpu": True}
-        args = TrainingArguments(folder, **TRAINING_DEFAULTS | settings, save_strategy="no", logging_strategy="no")
-        trainer = TimestampTrainer(model=model, args=args, train_dataset=sets.pop("train"), processing_class=processor)
-        trainer.train()
+    trainer = fit_answers(model, processor, sets.pop("train"), seed, LEARNING_RATE)
     return {split: _accuracy(trainer, examples) for split, examples in sets.items()}
 
 

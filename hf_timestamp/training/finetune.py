@@ -122,18 +122,24 @@ def finetune(
     return model.eval(), processor, scores
 
 
+def unseen_parts(name: str, corpus: datasets.Dataset) -> dict[str, datasets.Dataset] | None:
+    """The held-out and future splits that are not empty, or None if the checkpoint was not trained on this corpus."""
+    run = read_run(name) or {}
+    if run.get("times") != _times_digest(corpus):
+        return None
+    splits = split_corpus(corpus, run["heldout_fraction"], run["future_fraction"])
+    return {split: part for split, part in splits.items() if split != "train" and len(part)}
+
+
 def score_checkpoint(
     name: str, corpus: datasets.Dataset, whole: bool, context_length: int | None, max_contexts: int | None, seed: int
 ) -> Scores:
     """Scores a corpus; on the corpus that the checkpoint was trained on, only its held-out and future splits."""
     model, processor = load_checkpoint(name)
     model.to(best_device())
-    run, parts = read_run(name) or {}, {}
-    if not whole and run.get("times") == _times_digest(corpus):
-        splits = split_corpus(corpus, run["heldout_fraction"], run["future_fraction"])
-        parts = {split: part for split, part in splits.items() if split != "train" and len(part)}
-        if not parts:
-            logger.warning("The model was trained on all of this corpus, so this is a training loss.")
+    run, parts = read_run(name) or {}, None if whole else unseen_parts(name, corpus)
+    if parts == {}:
+        logger.warning("The model was trained on all of this corpus, so this is a training loss.")
     length, sampling = context_length or run.get("context_length"), run.get("sampling", "consecutive")
     return {
         split: evaluate(model, processor, part, length, sampling, max_contexts, seed)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -109,20 +110,25 @@ def wording_signals(corpus: datasets.Dataset, processor: TimestampProcessor) -> 
     return corpus_times(corpus)[rows], signals.reshape(len(rows), -1) / np.sqrt(lengths)[:, None]
 
 
+def parse_length(length: Any, role: str) -> float:
+    """The seconds in a length of time: a name such as "week", a count of those ("20 years"), seconds or a timedelta."""
+    try:
+        if named := re.fullmatch(rf"(.*?) *({'|'.join(CYCLE_SECONDS)})s?", str(length)):
+            seconds = float(named[1] or 1) * CYCLE_SECONDS[named[2]]
+        else:
+            seconds = float(length.total_seconds() if hasattr(length, "total_seconds") else length)
+    except (TypeError, ValueError):
+        seconds = math.nan
+    if not 1e-5 <= seconds < 1e12:
+        raise ValueError(
+            f"The {role} {length!r} is neither a number of seconds nor one of {', '.join(CYCLE_SECONDS)}, alone or "
+            'after a count, as in "11 days".'
+        )
+    return seconds
+
+
 def parse_cycles(cycles: Sequence[Any]) -> list[float]:
-    """Names, seconds or timedeltas to seconds."""
-    periods = []
-    for cycle in [cycles] if isinstance(cycles, str) else cycles:
-        try:
-            seconds = cycle.total_seconds() if hasattr(cycle, "total_seconds") else CYCLE_SECONDS.get(cycle, cycle)
-            periods.append(float(seconds))
-        except (TypeError, ValueError):
-            periods.append(math.nan)
-        if not 1e-5 <= periods[-1] < 1e12:
-            raise ValueError(
-                f"The cycle {cycle!r} is neither a number of seconds nor one of {', '.join(CYCLE_SECONDS)}."
-            )
-    return periods
+    return [parse_length(cycle, "cycle") for cycle in ([cycles] if isinstance(cycles, str) else cycles)]
 
 
 def fit_sources(corpus: datasets.Dataset, min_count: int) -> list[str]:

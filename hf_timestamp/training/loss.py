@@ -76,6 +76,39 @@ def _sample_tokens(hidden: Tensor, weight: Tensor, targets: Tensor, count: int) 
     return tokens, chances[tokens]
 
 
+def has_linear_head(model: Any) -> bool:
+    """Whether the logits are one product with a weight that is whole and at hand, so that `head_loss=` can be given."""
+    head = model.get_output_embeddings()
+    plain = model.config.plain_head and type(head) is torch.nn.Linear and not hasattr(head, "_hf_hook")
+    return plain and type(head.weight) is torch.nn.Parameter
+
+
+def _scored(hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The states that predict a scored token, and those tokens."""
+    scored = labels[:, 1:] != -100
+    return hidden[:, :-1][scored], labels[:, 1:][scored]
+
+
+@torch.compiler.disable
+def head_scores(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
+    """The log-probabilities (2, scored tokens) of each next token, and of the likeliest one. It takes no gradient."""
+    hidden, targets = _scored(hidden, labels)
+    (rows, columns), blocks = CPU_TILE if hidden.is_cpu else DEVICE_TILE, []
+    for h, wanted in zip(hidden.to(weight).split(rows), targets.split(rows), strict=True):
+        peaks, sums, picks = [], [], []
+        for start in range(0, len(weight), columns):
+            tile = slice(start, start + columns)
+            logits = torch.nn.functional.linear(h, weight[tile], None if bias is None else bias[tile]).float()
+            picks.append(logits.gather(1, (wanted[:, None] - start).clamp(0, logits.shape[1] - 1)))
+            peaks.append(logits.amax(-1, keepdim=True))
+            sums.append(logits.sub_(peaks[-1]).exp_().sum(-1, keepdim=True))
+        peak = torch.cat(peaks, dim=1)
+        log_z = (peak + torch.cat(sums, dim=1).log()).logsumexp(1)
+        picked = torch.cat(picks, dim=1).gather(1, wanted[:, None] // columns)[:, 0]
+        blocks.append(torch.stack([picked, peak.amax(1)]) - log_z)
+    return torch.cat(blocks, dim=1)
+
+
 @torch.compiler.disable  # a compiler would unroll every tile
 def head_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, sampled_tokens: int = 0) -> Tensor:
     """The summed cross-entropy of each next token under a linear head.
@@ -85,8 +118,7 @@ def head_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tenso
         sampled_tokens: If not 0, the softmax runs over the targets and about this many other tokens. Each of those
             counts for 1 / its chance of being drawn, so the softmax's denominator is right on average.
     """
-    scored = labels[:, 1:] != -100
-    hidden, targets = hidden[:, :-1][scored], labels[:, 1:][scored]
+    hidden, targets = _scored(hidden, labels)
     if sampled_tokens and len(targets):
         tokens, chances = _sample_tokens(hidden, weight, targets, sampled_tokens)
         weight, targets = weight.index_select(0, tokens), torch.searchsorted(tokens, targets)

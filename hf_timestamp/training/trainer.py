@@ -13,7 +13,7 @@ from transformers import ProgressCallback, TrainerCallback, default_data_collato
 from transformers.trainer_utils import has_length
 
 from ..data.collator import collator_for
-from .loss import head_loss
+from .loss import has_linear_head, head_loss
 from .publishing import PushingTrainer
 from .sharding import shard_time_channel
 
@@ -85,10 +85,9 @@ class TimestampTrainer(PushingTrainer):
 
     def _fuses_head(self) -> bool:
         """Whether the loss can be taken from the hidden states, with no logits built."""
-        config, head = self.model.config, self.model.get_output_embeddings()
         spread = self.is_fsdp_enabled or self.is_deepspeed_enabled or self.is_model_parallel or self.args.n_gpu > 1
-        own_loss = self.compute_loss_func or getattr(config.get_text_config(), "output_router_logits", False)
-        return config.plain_head and type(head) is torch.nn.Linear and not spread and not own_loss
+        own_loss = self.compute_loss_func or getattr(self.model.config.get_text_config(), "output_router_logits", False)
+        return has_linear_head(self.model) and not spread and not own_loss
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None

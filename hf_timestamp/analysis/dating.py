@@ -1,0 +1,174 @@
+"""When, and by whom, a text was written: the model's likelihood of it, turned around by Bayes' rule."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import datasets
+import numpy as np
+import pandas as pd
+from scipy.special import softmax
+from tqdm.auto import tqdm
+
+from ..modeling.clock import UNKNOWN_TIME
+from ..modeling.processing_timestamp import TimestampProcessor
+from ..modeling.sources import UNKNOWN_SOURCE
+from ..series.table import read_times
+from ..training.evaluation import fit_context
+from .candidates import Candidates
+from .discourse import dated_texts
+from .passages import Passage, continuation, dates, known_source, require_text
+
+TEMPERATURE = 1.0
+TEMPERATURES = np.geomspace(1 / 8, 64, 109)
+
+
+@dataclass
+class Dating:
+    """A text's date.
+
+    Attributes:
+        best: The median of the probabilities, which is the guess with the least expected error.
+        low, high: The interval, with equal probability left on each side.
+        probabilities: That of each candidate date's stretch of time. They sum to 1.
+    """
+
+    best: pd.Timestamp
+    low: pd.Timestamp
+    high: pd.Timestamp
+    probabilities: pd.Series
+
+
+def _candidates(model: Any, between: Any, time_format: dict[str, Any]) -> Candidates:
+    if model.config.mode == "ordinal":
+        raise ValueError('A model in the mode "ordinal" gives a text the same likelihood on every date.')
+    return Candidates.of(model.config, between, **time_format)
+
+
+def _check(level: float = 0.5, temperature: float = 1.0) -> None:
+    if not 0 < level < 1:
+        raise ValueError(f"The interval's level is {level}; it must be between 0 and 1, such as 0.8.")
+    if not temperature > 0:
+        raise ValueError(f"The temperature is {temperature}; it must be above 0.")
+
+
+def guesses(candidates: Candidates, curves: Any, temperature: float, level: float) -> np.ndarray:
+    """The low end, best guess and high end (texts, 3), from log-likelihoods (texts, cells) and an even prior."""
+    shares = (1 - level) / 2, 0.5, (1 + level) / 2
+    return np.array([candidates.quantiles(row, shares) for row in softmax(np.asarray(curves) / temperature, axis=1)])
+
+
+def coverage(bounds: np.ndarray, times: np.ndarray) -> float:
+    return float(np.mean((bounds[:, 0] <= times) & (times <= bounds[:, 2])))
+
+
+def fit_temperature(candidates: Candidates, curves: Any, times: np.ndarray, level: float) -> float:
+    """The temperature at which the share of intervals that hold the true time is nearest to `level`."""
+    misses = np.abs([coverage(guesses(candidates, curves, each, level), times) - level for each in TEMPERATURES])
+    return float(np.median(TEMPERATURES[misses == misses.min()]))
+
+
+def date_text(
+    model: Any,
+    processor: TimestampProcessor,
+    text: str,
+    source: str | None = None,
+    *,
+    between: Sequence[Any] | None = None,
+    level: float = 0.8,
+    temperature: float = TEMPERATURE,
+    **time_format: Any,
+) -> Dating:
+    """A probability over time for an undated text, with a best guess and an interval.
+
+    Args:
+        source: Its writer, if that is known.
+        between: The first and last time to consider. By default, the training range.
+        temperature: Divides the log-likelihoods. `calibrate_dating` measures the right one for a model.
+    """
+    _check(level, temperature)
+    candidates, passage = _candidates(model, between, time_format), Passage.of(model, processor, text)
+    curve = candidates.search(partial(passage.scores, model, source_ids=known_source(processor, source)))
+    low, best, high = dates(guesses(candidates, [curve], temperature, level)[0])
+    return Dating(best, low, high, pd.Series(softmax(curve / temperature), dates(candidates.times), name="probability"))
+
+
+def calibrate_dating(
+    model: Any,
+    processor: TimestampProcessor,
+    corpus: datasets.Dataset,
+    tokens: int = 128,
+    *,
+    passages: int = 100,
+    level: float = 0.8,
+    seed: int = 0,
+) -> float:
+    """The `temperature` at which intervals hold the true date as often as `level` says.
+
+    Args:
+        corpus: Dated texts from inside the training range that the model was not trained on.
+        tokens: The length of the texts to be dated. A longer event gives passages of this length.
+        passages: How many to date.
+    """
+    _check(level)
+    candidates, rng = _candidates(model, None, {}), np.random.default_rng(seed)
+    rows, times = dated_texts(corpus)
+    inside = rng.permutation(np.flatnonzero((candidates.edges[0] <= times) & (times <= candidates.edges[-1])))
+    if min(len(inside), passages, tokens) < 1:
+        raise ValueError("Calibration needs at least one passage, from an event dated inside the training range.")
+    chosen, curves = np.resize(inside, passages), []
+    for row in tqdm(rows[chosen].tolist(), desc="Calibrating", leave=False, disable=None):
+        ids = processor.tokenize([corpus[row]["text"]])[0]
+        start = rng.integers(max(len(ids) - tokens, 0) + 1)
+        passage = Passage(processor, ids[start : start + tokens], [], fit_context(model, None))
+        curves.append(candidates.search(partial(passage.scores, model, source_ids=UNKNOWN_SOURCE)))
+    return fit_temperature(candidates, curves, times[chosen], level)
+
+
+def attribute_text(
+    model: Any,
+    processor: TimestampProcessor,
+    text: str,
+    time: Any = None,
+    *,
+    sources: Sequence[str] | None = None,
+    temperature: float = TEMPERATURE,
+    **time_format: Any,
+) -> pd.Series:
+    """The probability that each source wrote a text, if one of them did; the likeliest comes first.
+
+    Args:
+        time: When it was written, if that is known.
+        sources: Those to consider. By default, all that the model knows.
+    """
+    _check(temperature=temperature)
+    if not processor.sources:
+        raise ValueError("This model has no sources. Train it with --source-column.")
+    names = list(dict.fromkeys(processor.sources if sources is None else sources))
+    ids = processor.source_ids(names)
+    if isinstance(sources, str) or not names or UNKNOWN_SOURCE in ids:
+        wrong = sources if isinstance(sources, str) or not names else names[ids.argmin()]
+        raise ValueError(f"The sources must be a list of names that the model knows, and {wrong!r} is not.")
+    when = UNKNOWN_TIME if time is None else int(read_times(time, "The time", time_format))
+    scores = softmax(Passage.of(model, processor, text).scores(model, when, ids) / temperature)
+    return pd.Series(scores, pd.Index(names, name="source"), name="probability").sort_values(ascending=False)
+
+
+def phrase_history(
+    model: Any,
+    processor: TimestampProcessor,
+    phrase: str,
+    prompt: str = "",
+    source: str | None = None,
+    *,
+    between: Sequence[Any] | None = None,
+    **time_format: Any,
+) -> pd.Series:
+    """The log-probability, in nats, that `phrase` comes next after `prompt`, at each candidate date."""
+    times = _candidates(model, between, time_format).times
+    given, tokens = continuation(processor, prompt, require_text(phrase, "phrase"))
+    passage = Passage(processor, tokens, given, fit_context(model, None))
+    return pd.Series(
+        passage.scores(model, times, known_source(processor, source)), dates(times), name="log_probability"
+    )

@@ -1,0 +1,92 @@
+"""`hf-timestamp date`."""
+
+import logging
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..analysis.dating import TEMPERATURE, attribute_text, calibrate_dating, date_text, phrase_history
+from ..training.finetune import unseen_parts
+from ..training.loading import best_device, load_checkpoint
+from .common import read_corpus, time_format
+from .printing import by_time, plots, print_json, print_table, show_time
+
+logger = logging.getLogger(__name__)
+
+SHOWN_SOURCES, SHOWN_DATES = 5, 17
+
+
+def _read(name: str, encoding: str) -> str:
+    try:
+        return Path(name).read_text(encoding=encoding).removeprefix("\ufeff")
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(f"{name} cannot be read as {encoding} ({error}). Set --encoding.") from None
+
+
+def _phrases(model: Any, processor: Any, options: Namespace) -> None:
+    settings = {"source": options.source, "between": options.between} | time_format(options)
+    found = {phrase: phrase_history(model, processor, phrase, options.prompt, **settings) for phrase in options.phrase}
+    if options.json:
+        print_json({"phrases": [{"phrase": p, "log_probability": by_time(history)} for p, history in found.items()]})
+    else:
+        table = np.exp(pd.DataFrame(found))
+        table = table.iloc[np.linspace(0, len(table) - 1, SHOWN_DATES).astype(int)]
+        span = table.index[-1] - table.index[0]
+        print_table("The chance that the phrase comes next", table.rename(index=lambda t: show_time(t, span)), ".2e")
+    if options.plot:
+        plots().plot_phrases(found, options.plot)
+
+
+def _temperature(model: Any, processor: Any, texts: list[str], options: Namespace) -> float:
+    if options.data is None:
+        return TEMPERATURE if options.temperature is None else options.temperature
+    corpus = read_corpus(options)
+    parts = unseen_parts(options.checkpoint or options.model, corpus)
+    if parts is not None and "heldout" not in parts:
+        raise ValueError("The model was trained on this corpus with none of it held out, so it cannot calibrate.")
+    tokens = int(np.median([len(ids) for ids in processor.tokenize(texts)]))
+    temperature = calibrate_dating(model, processor, parts["heldout"] if parts else corpus, tokens, level=options.level)
+    logger.info(f"Calibrated for texts of {tokens:,} tokens. Next time, give --temperature {temperature:.3g}.")
+    return temperature
+
+
+def run(options: Namespace) -> None:
+    texts = {text: text for text in options.text or ()} | {f: _read(f, options.encoding) for f in options.file or ()}
+    if options.data is not None and options.temperature is not None:
+        raise ValueError("--data measures the temperature. Give that or --temperature, not both.")
+    model, processor = load_checkpoint(options.checkpoint or options.model)
+    model.to(best_device())
+    if options.phrase:
+        return _phrases(model, processor, options)
+
+    settings = {"temperature": _temperature(model, processor, list(texts.values()), options)} | time_format(options)
+    # Whichever of the two is not given, and the model can tell, is asked for.
+    asks_source = options.sources or (processor.sources and options.source is None and options.sources is None)
+    asks_time = options.time is None and (model.config.mode != "ordinal" or not asks_source)
+    datings, writers = {}, {}
+    for name, text in texts.items():
+        if asks_time:
+            search = {"between": options.between, "level": options.level}
+            datings[name] = date_text(model, processor, text, options.source, **search, **settings)
+        if asks_source or not asks_time:
+            writers[name] = attribute_text(model, processor, text, options.time, sources=options.sources, **settings)
+
+    if options.json:
+        rows: dict[str, dict[str, Any]] = {name: {"text" if options.text else "file": name} for name in texts}
+        for name, dating in datings.items():
+            rows[name] |= vars(dating) | {"probabilities": by_time(dating.probabilities)}
+        for name, shares in writers.items():
+            rows[name]["sources"] = shares.to_dict()
+        print_json({"level": options.level, "temperature": settings["temperature"], "texts": list(rows.values())})
+    else:
+        if datings:
+            shown = {n: [show_time(t, d.high - d.low) for t in (d.best, d.low, d.high)] for n, d in datings.items()}
+            table = pd.DataFrame(shown, index=["best guess", "from", "to"]).T
+            print_table(f"When it was written, with the {options.level:.0%} interval", table)
+        for name, shares in writers.items():
+            print_table(f"Who wrote {name[:60]!r}", shares.head(SHOWN_SOURCES).to_frame(), ".1%")
+    if options.plot:
+        plots().plot_datings(datings, writers, options.plot)
