@@ -5,7 +5,7 @@ import torch
 from helpers import close, gap, shake, us
 from torch.nn import functional as F
 
-from hf_timestamp.modeling.angles import SirenAngles
+from hf_timestamp.modeling.angles import SirenAngles, siren_offset
 from hf_timestamp.modeling.configuration_timestamp import TimestampConfig
 from hf_timestamp.modeling.encoding import PAPER_BANDS, TimeEncoding
 from hf_timestamp.modeling.layers import SpectralDense, reset_module
@@ -96,5 +96,5 @@ def test_siren_rope_follows_the_paper():
     siren = torch.sin(10 * angles.siren[1](torch.sin(10 * angles.siren[0](t))))
     f = siren @ angles.head.weight[:, :64].T + angles.relu(t) @ angles.head.weight[:, 64:].T + angles.head.bias
     p, theta, lam = torch.arange(4), 10_000 ** (-torch.arange(8) / 8), 1 + angles.lambda_minus_one
-    offset = angles.offset(angles(TIMES, torch.ones(4, dtype=torch.bool)), p, theta)
+    offset = siren_offset(*angles(TIMES, torch.ones(4, dtype=torch.bool)), p, theta)
     close(offset + p[:, None] * theta, f * angles.omega + p[:, None] * theta * lam)

@@ -2,9 +2,11 @@ from threading import Thread
 
 import pytest
 import torch
-from helpers import MODES, close, gap, us
+from helpers import MODES, close, gap, posts, us
 from test_model import CASES, ROWS, row
 from transformers import AutoModelForCausalLM, TextIteratorStreamer
+
+from hf_timestamp import load_corpus
 
 SETTINGS = {"max_new_tokens": 6, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
 
@@ -73,6 +75,33 @@ def test_tensors_longer_than_the_prompt_date_the_new_tokens(convert):
     times = torch.cat([inputs["timestamps"], later], dim=1)
     tokens, logits = generated(model, {"input_ids": inputs["input_ids"], "timestamps": times})
     close(logits, model(tokens, timestamps=times).logits[:, -7:-1])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_decoding_encodes_a_time_once_and_reads_no_value_back(convert, backbone, mode):
+    model, processor = convert(mode, corpus=load_corpus(posts()))
+    inputs, calls = processor(**ROWS, return_tensors="pt"), []
+    model.time_channel.register_forward_pre_hook(lambda *args: calls.append(1))
+
+    def reads(candidate, names, tokens):
+        """The calls that would wait for a GPU."""
+        with torch.profiler.profile() as profile:
+            generated(candidate, {name: inputs[name] for name in names}, max_new_tokens=tokens)
+        return sum(event.name in ("aten::item", "aten::nonzero", "aten::_unique2") for event in profile.events())
+
+    pairs = (model, list(inputs)), (AutoModelForCausalLM.from_pretrained(backbone()), ["input_ids", "attention_mask"])
+    ours, bare = (reads(*pair, 8) - reads(*pair, 3) for pair in pairs)
+    assert ours <= bare and len(calls) == 4
+    close(generated(model, inputs), generated(model, inputs, use_cache=False))
+
+
+@pytest.mark.parametrize("with_ids", [False, True])
+def test_a_prompt_of_embeddings_keeps_its_times(convert, with_ids):
+    model, processor = convert()
+    inputs = dict(processor([["abab", "ab"]], [["2001", "2016"]], "ann", return_tensors="pt"))
+    expected, embeds = generated(model, inputs)[1], model.get_input_embeddings()(inputs["input_ids"])
+    inputs = {name: value for name, value in inputs.items() if with_ids or name != "input_ids"}
+    close(generated(model, inputs | {"inputs_embeds": embeds})[1], expected)
 
 
 def test_streaming_gives_the_same_text(convert):

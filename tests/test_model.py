@@ -145,7 +145,7 @@ def test_autocast_does_not_reach_the_time_channel(convert):
     model, processor = convert()
     inputs = processor(**ROWS, return_tensors="pt")
     positions = torch.arange(inputs["input_ids"].shape[1])[None]
-    arguments = (inputs["timestamps"], inputs["source_ids"], positions, positions == 0, [torch.ones(8)])
+    arguments = (inputs["timestamps"], inputs["source_ids"], positions == 0)
     with torch.autocast("cpu", torch.bfloat16):
         found = model.time_channel(*arguments)
     close(found, model.time_channel(*arguments), 0)

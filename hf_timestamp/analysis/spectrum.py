@@ -88,7 +88,7 @@ def _rotation_periods(angles: SirenAngles, times: Tensor) -> list[Period]:
     groups = [slice(2 * number, 2 * number + 2) for number in range(len(seconds))]
     return [
         Period("rotation", _cycle_kind(config, number), seconds[number], format_period(seconds[number]), strength)
-        for number, strength in enumerate(_strengths(angles.tap, groups, lambda: angles(times, known)))
+        for number, strength in enumerate(_strengths(angles.tap, groups, lambda: angles(times, known)[0]))
     ]
 
 
@@ -103,7 +103,8 @@ def _response(model: Any, times: Tensor) -> Tensor:
         context = times[:, None] - ages.long().to(times.device)
         return model(torch.zeros(context.shape, device=times.device), context, times).prediction
     sources = torch.arange(len(times), device=times.device)[None] % max(config.num_sources, 1)
-    return model.time_channel(times[None], sources, sources, sources < 0, [], torch.zeros_like(sources)).shift
+    timing = model.time_channel(times[None], sources, sources < 0, torch.zeros_like(sources))
+    return torch.cat([shift for shift in (timing.before, timing.after) if shift is not None], dim=-1)
 
 
 @torch.no_grad()

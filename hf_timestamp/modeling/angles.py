@@ -1,8 +1,6 @@
-"""The angles that time adds to RoPE. Each module gives Θ − p·θ, which `rotary.py` adds to the backbone's own angle."""
+"""The angles that time adds to RoPE. An offset is Θ − p·θ, which `rotary.py` adds to the backbone's own angle."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,33 +44,21 @@ class SirenAngles(nn.Module):
         columns.append(trend if self.config.angles == "paper003" else 2 * trend.clamp(0, 1) - 1)
         return torch.stack(columns, dim=-1).to(self.omega)
 
-    def forward(self, times: Tensor, known: Tensor, then: Callable[[Tensor], Any] = lambda angles: angles) -> Any:
-        """f(T)·ω (n, pairs). An unknown time gets the head's bias alone.
-
-        `then` may call `offset`: λ, if it is offloaded, is in memory only during this call.
-        """
+    def forward(self, times: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+        """f(T)·ω (n, pairs), and λ − 1. An unknown time gets the head's bias alone."""
         features = periodic = self.tap(self.features(times))
         for layer in self.siren:
             periodic = torch.sin(SIREN_OMEGA_0 * layer(periodic))
         hidden = torch.cat([periodic, self.relu(features)], dim=-1) * known[:, None]
-        return then(self.head(hidden) * self.omega)
-
-    def offset(self, temporal: Tensor, positions: Tensor, theta: Tensor) -> Tensor:
-        """Θ − p·θ = f(T)·ω + (λ − 1)·p·θ (batch, length, pairs)."""
-        return temporal[..., : len(theta)] + self.lambda_minus_one * positions[..., None] * theta
+        # The clone outlives the forward pass, after which FSDP and offloading take the parameter away.
+        return self.head(hidden) * self.omega, self.lambda_minus_one.clone()
 
 
-class FixedAngles(nn.Module):
-    """The fixed schedule: Θ = (p + 0.01 × days since the origin)·θ."""
+def siren_offset(temporal: Tensor, lambda_minus_one: Tensor, positions: Tensor, theta: Tensor) -> Tensor:
+    """Θ − p·θ = f(T)·ω + (λ − 1)·p·θ (batch, length, pairs)."""
+    return temporal[..., : len(theta)] + lambda_minus_one * positions[..., None] * theta
 
-    def __init__(self, config: TimestampConfig) -> None:
-        super().__init__()
-        self.config = config
 
-    def forward(self, times: Tensor, known: Tensor, then: Callable[[Tensor], Any] = lambda angles: angles) -> Any:
-        """Microseconds since the origin (n, 1), still int64. An unknown time gets 0."""
-        return then(((times - self.config.origin_us) * known)[:, None])
-
-    def offset(self, temporal: Tensor, positions: Tensor, theta: Tensor) -> Tensor:
-        """Θ − p·θ (batch, length, pairs)."""
-        return reduce_phase(to_float64(temporal) * (FIXED_POSITIONS_PER_DAY / DAY_US) * to_float64(theta), theta)
+def fixed_offset(since_origin_us: Tensor, theta: Tensor) -> Tensor:
+    """Θ − p·θ (batch, length, pairs) in the fixed schedule, Θ = (p + 0.01 × days since the origin)·θ."""
+    return reduce_phase(to_float64(since_origin_us) * (FIXED_POSITIONS_PER_DAY / DAY_US) * to_float64(theta), theta)

@@ -1,12 +1,12 @@
 """The time channel: every parameter that conversion adds, in one module."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .angles import FixedAngles, SirenAngles
+from .angles import SirenAngles, fixed_offset, siren_offset
 from .clock import UNKNOWN_TIME, distinct
 from .configuration_timestamp import EMBEDDING_MODES, LEARNED_ROTATION_MODES, TimestampConfig
 from .encoding import TimeEncoding
@@ -24,12 +24,24 @@ class TimestampPreTrainedModel(PreTrainedModel):
 
 
 class Timing(NamedTuple):
-    """What the channel makes of a batch."""
+    """What the channel makes of a batch's times and sources. Each part is None in a model that lacks it."""
 
-    shift: Tensor | None  # of the first and last hidden states (batch, length, embedding size + output size)
-    offsets: list[Tensor]  # Θ − p·θ (batch, length, pairs) for each kind of layer
+    before: Tensor | None  # the shift of the token embeddings (batch, length, embedding size)
+    after: Tensor | None  # that of the last hidden states (batch, length, output size)
     usage: Usage | None
+    dated: Tensor | None  # f(T)·ω (batch, length, pairs), or the fixed schedule's int64 clock (batch, length, 1)
+    lambda_minus_one: Tensor | None
+    turns: Tensor | None  # a generator's angles (batch, length, pairs)
     bias: Tensor | None  # of each key's attention logit (batch, key heads, cached + length)
+
+    def offset(self, positions: Tensor, theta: Tensor) -> Tensor:
+        """Θ − p·θ (batch, length, pairs), in a layer whose own frequencies are θ."""
+        parts = [] if self.turns is None else [self.turns[..., : len(theta)].to(theta.device)]
+        if self.dated is not None and self.lambda_minus_one is not None:
+            parts.append(siren_offset(self.dated.to(theta), self.lambda_minus_one.to(theta), positions, theta))
+        elif self.dated is not None:
+            parts.append(fixed_offset(self.dated.to(theta.device), theta))
+        return sum(parts[1:], parts[0])
 
 
 class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
@@ -48,11 +60,7 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
         width = config.embedding_size + config.output_size
         self.projection = Dense(slots * config.encoding_dim, width, bound=0.0) if slots else None
         self.lexicon = Lexicon(config) if config.lexicon_size else None
-        self.angles: SirenAngles | FixedAngles | None = None
-        if config.mode in LEARNED_ROTATION_MODES:
-            self.angles = SirenAngles(config)
-        elif config.mode == "fixed_rotation":
-            self.angles = FixedAngles(config)
+        self.angles = SirenAngles(config) if config.mode in LEARNED_ROTATION_MODES else None
         self.generator = Generator(config) if config.generator else None
         # Times that later training added act through their own weights, which are idle on the first range.
         added = len(config.added_spans_us)
@@ -66,51 +74,41 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
     def _init_weights(self, module: nn.Module) -> None:
         reset_module(module)
 
-    def forward(
-        self,
-        timestamps: Tensor,
-        source_ids: Tensor,
-        positions: Tensor,
-        starts: Tensor,
-        thetas: list[Tensor],
-        elapsed: Tensor | None = None,
-    ) -> Timing:
+    def forward(self, timestamps: Tensor, source_ids: Tensor, starts: Tensor, elapsed: Tensor | None = None) -> Timing:
         """Encodes each distinct event once, and gathers.
 
         Args:
-            timestamps, source_ids, positions: int64 (batch, length).
+            timestamps, source_ids: int64 (batch, length).
             starts: True at the first token of each example (batch, length).
-            thetas: The backbone's frequencies, for each kind of layer.
             elapsed: For a generator, `elapsed_us` of the cached tokens and these.
         """
-        times, time_index = distinct(timestamps)
+        turns, bias = (None, None) if self.generator is None else self.generator(elapsed, timestamps.shape[1])
+        if self.projection is None and self.config.mode == "ordinal":
+            return Timing(None, None, None, None, None, turns, bias)
+        times, index = distinct(timestamps)
         known = times != UNKNOWN_TIME
         times = torch.where(known, times, self.config.origin_us)
         with torch.autocast(times.device.type, enabled=False):
             added = None if self.added_ramps is None else self.added_ramps(times).float().to(times.device)
-            shift = self._shift(times, known, added, time_index, source_ids)
-            usage = None if self.lexicon is None else self.lexicon(times, known, time_index)
+            before, after = self._shifts(times, known, added, index, source_ids)
+            usage = None if self.lexicon is None else self.lexicon(times, known, index)
+            dated = lambda_minus_one = None
+            if self.angles is not None:
+                dated, lambda_minus_one = self.angles(times, known)
+                dated = dated if self.added_angles is None else dated + self.added_angles(added)
+            elif self.config.mode == "fixed_rotation":
+                dated = (times - self.config.origin_us)[:, None]
+        if dated is not None:
+            # Attention sees only differences of angles, so one date on every token would cancel. Each example's first
+            # token stays undated, and the others read the date against it.
+            dated = nn.functional.embedding(index, dated) * ~starts[..., None]
+        return Timing(before, after, usage, dated, lambda_minus_one, turns, bias)
 
-            def of_dates(temporal: Tensor) -> list[Tensor]:
-                assert self.angles is not None
-                if self.added_angles is not None:
-                    temporal = temporal + self.added_angles(added)
-                # Attention sees only differences of angles, so one date on every token would cancel. Each example's
-                # first token stays undated, and the others read the date against it.
-                temporal = nn.functional.embedding(time_index, temporal) * ~starts[..., None]
-                return [self.angles.offset(temporal, positions, theta) for theta in thetas]
-
-            offsets: list[Any] = [0] * len(thetas) if self.angles is None else self.angles(times, known, of_dates)
-            turns, bias = (None, None) if self.generator is None else self.generator(elapsed, timestamps.shape[1])
-            if turns is not None:
-                offsets = [offset + turns[..., : len(theta)] for offset, theta in zip(offsets, thetas, strict=True)]
-            return Timing(shift, offsets, usage, bias)
-
-    def _shift(
+    def _shifts(
         self, times: Tensor, known: Tensor, added: Tensor | None, index: Tensor, source_ids: Tensor
-    ) -> Tensor | None:
+    ) -> tuple[Tensor | None, Tensor | None]:
         if self.projection is None:
-            return None
+            return None, None
         # An unknown time is e = 0, which no date gives; the projection's bias is then its learned embedding.
         time = None if self.encoding is None else self.encoding(times) * known[:, None]
         source, time_of_event = None, torch.arange(len(times), device=times.device)
@@ -122,14 +120,15 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
         if self.added_shift is not None:
             shifts = shifts + nn.functional.embedding(time_of_event, self.added_shift(added))
         before, after = shifts.split([self.config.embedding_size, self.config.output_size], dim=-1)
-        shifts = torch.cat([before * self.config.embedding_scale, after * self.config.output_scale], dim=-1)
+        before, after = before * self.config.embedding_scale, after * self.config.output_scale
         # embedding() rather than indexing: its gradient is summed in a fixed order, so runs repeat exactly.
-        return nn.functional.embedding(index, shifts)
+        gather = nn.functional.embedding
+        return gather(index, before), gather(index, after) if self.config.output_size else None
 
     def readings(self) -> dict[str, float]:
         """λ and the gate's share of oscillators, where the mode has them."""
         readings = {}
-        if isinstance(self.angles, SirenAngles):
+        if self.angles is not None:
             readings["lambda"] = 1 + self.angles.lambda_minus_one.item()
         if self.encoding is not None:
             readings["gate_periodic"] = self.encoding.periodic_share()

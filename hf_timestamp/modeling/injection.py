@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from .channel import Timing
 from .clock import UNKNOWN_TIME, check_timestamps
 from .generators import elapsed_us
 from .key_bias import ATTENTION, BIAS_KEYWORD, use_key_bias
@@ -77,12 +78,14 @@ def _take_columns(config: Any, inputs: dict[str, Any], embeds: Tensor) -> list[T
             tokens = "tokens" if shape[1] == length else "cached and new tokens together"
             raise ValueError(f"`{name}` has shape {tuple(tensor.shape)}, but the {tokens} have shape {shape}.")
     return [
-        torch.full(shape, COLUMNS[name], device=embeds.device) if tensor is None else tensor.to(embeds.device)
+        torch.full((), COLUMNS[name], device=embeds.device).expand(shape)
+        if tensor is None
+        else tensor.to(embeds.device)
         for name, tensor in given.items()
     ]
 
 
-def _place(decoder: Any, inputs: dict[str, Any], embeds: Tensor, events: Tensor) -> tuple[Tensor, Tensor]:
+def _place(decoder: Any, inputs: dict[str, Any], embeds: Tensor, events: Tensor | None) -> tuple[Tensor, Tensor]:
     """The new tokens' positions, and which of the tokens that `events` covers open an example."""
     config, (rows, length) = decoder.time_channel.config, embeds.shape[:2]
     columns, unpadded = count_positions(inputs, embeds)
@@ -93,7 +96,7 @@ def _place(decoder: Any, inputs: dict[str, Any], embeds: Tensor, events: Tensor)
         if not config.rope_pairs and "position_ids" in inspect.signature(decoder.forward).parameters:
             inputs["position_ids"] = unpadded.expand(rows, length) + first_position(decoder)
     starts = (positions == 0) | (unpadded == 0)
-    if not config.relates_events:
+    if events is None or not config.relates_events:
         return positions, starts
 
     mask = inputs.get("attention_mask")
@@ -109,42 +112,60 @@ def _place(decoder: Any, inputs: dict[str, Any], embeds: Tensor, events: Tensor)
     return positions, starts
 
 
-def inject(decoder: Any, inputs: dict[str, Any]) -> tuple[dict[str, Any], Usage | None]:
-    """Replaces `input_ids` and the `COLUMNS` with `inputs_embeds`, the turned RoPE and the keys' bias.
-
-    Also returns what the lexicon adds to the logits.
-    """
+def _read_times(decoder: Any, inputs: dict[str, Any], embeds: Tensor) -> tuple[Timing, Tensor]:
+    """Takes the `COLUMNS` out of `inputs`. Returns what the channel makes of them, and the tokens' positions."""
     channel = decoder.time_channel  # looked up on each call, because PEFT replaces it
     if getattr(channel, "active_adapters", None) == []:
         raise ValueError('The active adapter lacks the time channel. Give it modules_to_save=["time_channel"].')
-    config, inputs = channel.config, dict(inputs)
-    embeds = _embed(decoder, inputs)
+    config = channel.config
     timestamps, source_ids, events = _take_columns(config, inputs, embeds)
     positions, starts = _place(decoder, inputs, embeds, events)
     elapsed = elapsed_us(timestamps, starts, config.unordered) if config.generator else None
     timestamps, source_ids, starts = (column[:, -embeds.shape[1] :] for column in (timestamps, source_ids, starts))
     if inputs.get("labels") is not None:  # padding or another example precedes a first token, and cannot predict it
         inputs["labels"] = inputs["labels"].masked_fill(starts.to(inputs["labels"].device), -100)
+    return channel(timestamps, source_ids, starts, elapsed), positions
 
-    kinds = layer_types(decoder) if config.turns_rope else []
-    ropes = [own_rope(decoder, kind, positions) for kind in kinds]
-    thetas = [theta for _, theta in ropes]
-    shift, offsets, usage, bias = channel(timestamps, source_ids, positions, starts, thetas, elapsed)
-    if shift is not None:
-        embeds = (embeds + shift[..., : config.embedding_size].to(embeds.device)).to(embeds.dtype)
-    if config.output_size:
-        inputs[OUTPUT_KEYWORD] = None if shift is None else shift[..., config.embedding_size :]
+
+def hold(decoder: Any, columns: dict[str, Tensor], like: Tensor) -> Timing:
+    """The timing (batch, 1, ...) of each row's last time and source, which serves every token generated after them."""
+    last = {name: columns[name][:, -1:].to(like.device) for name in columns}
+    timestamps, source_ids = (
+        last.get(name, like.new_full((len(like), 1), COLUMNS[name], dtype=torch.int64))
+        for name in ("timestamps", "source_ids")
+    )
+    timing = decoder.time_channel(timestamps, source_ids, torch.zeros_like(timestamps, dtype=torch.bool))
+    return timing._replace(usage=timing.usage and timing.usage.multiplied())
+
+
+def inject(decoder: Any, inputs: dict[str, Any], timing: Timing | None = None) -> tuple[dict[str, Any], Usage | None]:
+    """Replaces `input_ids` and the `COLUMNS` with `inputs_embeds`, the turned RoPE and the keys' bias.
+
+    Also returns what the lexicon adds to the logits. A `timing` from `hold` takes the place of the `COLUMNS`.
+    """
+    config, inputs = decoder.time_channel.config, dict(inputs)
+    embeds = _embed(decoder, inputs)
+    if timing is None:
+        timing, positions = _read_times(decoder, inputs, embeds)
+    elif (positions := inputs.get("position_ids")) is None:  # type: ignore[assignment]
+        positions = _place(decoder, inputs, embeds, None)[0]
+
+    if timing.before is not None:
+        embeds = (embeds + timing.before.to(embeds.device)).to(embeds.dtype)
     inputs["inputs_embeds"] = embeds
-    if kinds:
+    if config.output_size:
+        inputs[OUTPUT_KEYWORD] = timing.after
+    if config.turns_rope:
+        ropes = {kind: own_rope(decoder, kind, positions) for kind in layer_types(decoder)}
         inputs[KEYWORD] = {
-            kind: turn(rope, offset, config.rope_layout)
-            for kind, (rope, _), offset in zip(kinds, ropes, offsets, strict=True)
+            kind: turn(rope, timing.offset(positions, theta), config.rope_layout)
+            for kind, (rope, theta) in ropes.items()
         }
-    if bias is not None:
+    if timing.bias is not None:
         if decoder.config._attn_implementation != ATTENTION:
             use_key_bias(decoder)  # someone has set it again since the model was built
-        inputs[BIAS_KEYWORD] = bias
-    return inputs, usage
+        inputs[BIAS_KEYWORD] = timing.bias
+    return inputs, timing.usage
 
 
 def inject_before_decoder(decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict] | None:

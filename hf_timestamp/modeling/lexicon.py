@@ -16,13 +16,21 @@ class Usage(NamedTuple):
     features: Tensor  # (batch, length, columns)
     weight: Tensor  # (tokens, columns)
     tokens: Tensor
+    product: Tensor | None = None
+
+    def multiplied(self) -> "Usage":
+        """For features of length 1, which then serve any number of tokens."""
+        return self._replace(product=self.features @ self.weight.T)
 
     def add_to(self, logits: Tensor, keep: int | Tensor | None = None) -> Tensor:
         """`keep` is the `logits_to_keep` that gave these logits."""
-        features = self.features[:, keep] if isinstance(keep, Tensor) else self.features[:, -logits.shape[1] :]
-        shifts = (features @ self.weight.T).to(logits)
+        shifts = self.product
+        if shifts is None:
+            features = self.features[:, keep] if isinstance(keep, Tensor) else self.features[:, -logits.shape[1] :]
+            shifts = features @ self.weight.T
+        shape = (*logits.shape[:-1], -1)
         add = logits.scatter_add if logits.requires_grad else logits.scatter_add_  # FSDP hooks the head's own output
-        return add(-1, self.tokens.to(logits.device).expand(shifts.shape), shifts)
+        return add(-1, self.tokens.to(logits.device).expand(shape), shifts.to(logits).expand(shape))
 
     def widen(self, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Hidden states and an output weight whose product holds the lexicon, for a loss that builds no logits."""

@@ -9,9 +9,10 @@ from transformers import AutoModelForCausalLM, GenerationMixin
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutput
 
+from .channel import Timing
 from .configuration_timestamp import TimestampConfig
 from .fused_head import keep_lexicon
-from .injection import CACHE, COLUMNS, cached_length, inject, require_timestamps
+from .injection import CACHE, COLUMNS, cached_length, hold, inject, require_timestamps
 from .lexicon import Usage
 from .wrapper import BackboneWrapper
 
@@ -34,7 +35,7 @@ class TimestampForCausalLM(BackboneWrapper, GenerationMixin):
     def _get_candidate_generator(self, *args: Any, **kwargs: Any) -> Any:
         generator = super()._get_candidate_generator(*args, **kwargs)
         if hasattr(generator, "assistant_kwargs") and not hasattr(generator.assistant_model, "time_channel"):
-            for name in COLUMNS:  # a plain assistant only drafts, and this model checks with time
+            for name in (*COLUMNS, "held_timings"):  # a plain assistant only drafts, and this model checks with time
                 generator.assistant_kwargs.pop(name, None)
         return generator
 
@@ -59,6 +60,7 @@ class TimestampForCausalLM(BackboneWrapper, GenerationMixin):
         past_key_values: Any = None,
         event_ids: Tensor | None = None,
         head_loss: Callable[..., Tensor] | None = None,
+        timing: Timing | None = None,
         **kwargs: Any,
     ) -> Any:
         """The backbone's forward, with time.
@@ -71,6 +73,7 @@ class TimestampForCausalLM(BackboneWrapper, GenerationMixin):
             past_key_values: The older name of `cache`.
             head_loss: Gives the loss from the last hidden states, the head's weight and bias, and the labels. No
                 logits are then built. It needs `config.plain_head`.
+            timing: What `generate` has worked out once for all the new tokens, in place of their times and sources.
         """
         cache = past_key_values if cache is None else cache
         if use_cache is None and cache is None and (self.training or labels is not None):
@@ -89,7 +92,7 @@ class TimestampForCausalLM(BackboneWrapper, GenerationMixin):
             "logits_to_keep": logits_to_keep,
         }
         inputs = {name: value for name, value in inputs.items() if value is not None}
-        inputs, usage = inject(self.base_model, inputs | kwargs)
+        inputs, usage = inject(self.base_model, inputs | kwargs, timing)
         if head_loss is not None:
             labels, head = inputs.pop("labels"), self.get_output_embeddings()
             parts = self.base_model(**inputs)[0], head.weight
@@ -115,24 +118,33 @@ class TimestampForCausalLM(BackboneWrapper, GenerationMixin):
         mask = kwargs.get("attention_mask")
         if mask is not None and mask.ndim == 2 and not mask[:, -1].all():
             raise ValueError('generate would continue after the padding. Call the processor with padding_side="left".')
-        return super().generate(*args, **kwargs)
+        return super().generate(*args, **kwargs | {"held_timings": {}})  # this call's own, by the number of rows
 
     def prepare_inputs_for_generation(
         self,
         input_ids: Tensor,
         inputs_embeds: Tensor | None = None,
+        held_timings: dict[int, Timing] | None = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
-        given = {name: kwargs.pop(name, None) for name in COLUMNS}
+        given = {name: tensor for name in COLUMNS if (tensor := kwargs.pop(name, None)) is not None}
         inputs = self.language_model.prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
         tokens = inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
+        # At least this many tokens are cached. It is read from shapes, since the cache's own count may be on a device.
+        earlier = input_ids.shape[1] - tokens.shape[1]
+        if inputs_embeds is not None:
+            earlier = max(earlier, inputs_embeds.shape[1]) if tokens.ndim == 2 else 0
+        beyond = inputs.get(CACHE) is not None and earlier >= max([1, *(part.shape[1] for part in given.values())])
+        if beyond and held_timings is not None and not self.config.relates_events:
+            if len(tokens) not in held_timings:
+                held_timings[len(tokens)] = hold(self.base_model, given, tokens)
+            return inputs | {"timing": held_timings[len(tokens)]}
         # Counting from the cache is right for chunked prefill and assisted decoding too, where "the last n" is not.
         columns = torch.arange(tokens.shape[1], device=tokens.device) + cached_length(inputs.get(CACHE))
         if self.config.relates_events:
             columns = torch.arange(int(cached_length(inputs.get(CACHE))) + len(columns), device=tokens.device)
         for name, tensor in given.items():
-            if tensor is not None:
-                inputs[name] = tensor.to(tokens.device)[:, columns.clamp(max=tensor.shape[1] - 1)]
+            inputs[name] = tensor.to(tokens.device)[:, columns.clamp(max=tensor.shape[1] - 1)]
         return inputs
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from ..modeling import TimestampConfig
-from ..modeling.configuration_timestamp import ROTATION_MODES
+from ..modeling.configuration_timestamp import EMBEDDING_MODES, ROTATION_MODES
 from ..modeling.unordered import QUERY, SHARED
 from .measuring import sample_ids
 
@@ -44,7 +44,8 @@ class Probe:
         device = backbone.device
         self.ids = sample_ids(backbone, LENGTH)
         span_us = config.range_us if config.range_us > 1 else round(config.generator_seconds[1] * 1e6)
-        self.times = (config.origin_us + span_us // 11 * (1 + torch.arange(LENGTH)))[None].to(device)
+        steps = torch.arange(1, LENGTH + 1).clamp(max=LENGTH - 1)  # the last token will inherit its time
+        self.times = (config.origin_us + span_us // 11 * steps)[None].to(device)
         self.events = {"event_ids": torch.full_like(self.ids, QUERY)} if config.unordered else {}
         self.logits = backbone(input_ids=self.ids)[0].float()
         # Of the logits' spread: well above rounding, and well below the effect of a misplaced time.
@@ -78,9 +79,10 @@ class Probe:
 
         if model.config.mode != "fixed_rotation" and not self._close(run(self.times), self.logits):
             return "conversion would change its predictions"
-        for part in (channel.projection if channel.encoding else None, channel.angles):
+        parts = [channel.projection] * (model.config.mode in EMBEDDING_MODES)
+        for part in parts + [channel.angles] * (model.config.mode in ROTATION_MODES):
             with perturbed(part):
-                if part is not None and torch.equal(run(first), run(first + model.config.range_us // 2 + 1)):
+                if torch.equal(run(first), run(first + model.config.range_us // 2 + 1)):
                     return "time would have no effect"
         with perturbed(channel.generator):
             if channel.generator is not None and _distance(run(first), run(self.times)) <= 1e-6:
@@ -117,7 +119,7 @@ class Probe:
         try:
             output = model.generate(
                 input_ids=self.ids[:, :PROMPT],
-                timestamps=self.times,
+                timestamps=self.times[:, :-1],
                 **self.events,
                 logits_processor=[force],
                 max_new_tokens=LENGTH - PROMPT + 1,
