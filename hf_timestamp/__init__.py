@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .analysis.receipt import source_receipt as source_receipt
     from .analysis.spectrum import inspect_model as inspect_model
     from .analysis.track import track_record as track_record
+    from .analysis.wording import count_wording as count_wording
     from .data.collator import TimestampCollator as TimestampCollator
     from .data.collator import TimestampPaddingCollator as TimestampPaddingCollator
     from .data.corpus import load_corpus as load_corpus
@@ -53,6 +54,7 @@ _MODULES = {
     "source_receipt": "analysis.receipt",
     "inspect_model": "analysis.spectrum",
     "track_record": "analysis.track",
+    "count_wording": "analysis.wording",
     "TimestampCollator": "data.collator",
     "load_corpus": "data.corpus",
     "split_corpus": "data.splits",

@@ -10,6 +10,7 @@ from hf_timestamp import (
     TimestampConfig,
     attribute_text,
     calibrate_dating,
+    count_wording,
     date_text,
     load_corpus,
     phrase_history,
@@ -113,6 +114,21 @@ def test_wrong_dates_calibrate_to_wider_intervals(trained):
     assert wrong > 2 * true
 
 
+def test_a_corpus_s_counts_place_a_word_that_the_model_has_not_learned(trained):
+    model, processor = load_checkpoint(trained)
+    table = posts(600)
+    rare = table.created_at.dt.year == 2003
+    table = table.assign(body=table.body + np.where(rare, "QJKVWZ", ""))
+    wording = count_wording(load_corpus(table), processor)
+    alone, sharpened = (date_text(model, processor, "abQJKVWZca", wording=each) for each in (None, wording))
+    assert (
+        sharpened.probabilities.idxmax().year == 2003 and sharpened.probabilities.max() > 2 * alone.probabilities.max()
+    )
+    rest = wording.without(load_corpus(table[rare]), processor)
+    assert (rest.counts != count_wording(load_corpus(table[~rare]), processor).counts).nnz == 0
+    assert rest.totals.sum() == table.body[~rare].str.len().sum()
+
+
 def test_the_command_prints_a_table_json_and_a_plot(trained, tmp_path, capsys):
     (tmp_path / "a.txt").write_text("xyzzy!!", encoding="utf-8-sig")
     main(["date", trained, "--text", "$\\oops$ \x1b[2J", "--plot", str(tmp_path / "date.svg")])
@@ -127,7 +143,7 @@ def test_the_command_prints_a_table_json_and_a_plot(trained, tmp_path, capsys):
     main(["date", trained, "--phrase", "ab", "xy", "--plot", str(tmp_path / "phrase.png")])
     assert "e-0" in capsys.readouterr().out and (tmp_path / "phrase.png").exists()
     data = ["--data", f"{trained}/../posts.csv"]
-    main(["date", trained, "--text", "abc", "--sources", "--json", *data])
+    main(["date", trained, "--text", "abc", "--sources", "--json", "--calibrate", *data])
     output = capsys.readouterr()
     assert f"--temperature {json.loads(output.out)['temperature']:.3g}" in output.err
 

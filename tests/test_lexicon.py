@@ -8,8 +8,10 @@ from helpers import add_timestamps_with_weights, close, gap, posts, save_backbon
 from test_training import arguments, trainer_for
 from transformers import AutoModelForCausalLM
 
-from hf_timestamp import UNKNOWN_TIME, TimestampForEventLabels, add_timestamps, load_corpus
+from hf_timestamp import UNKNOWN_TIME, TimelineDataset, TimestampForEventLabels, add_timestamps, load_corpus
 from hf_timestamp.training import loss
+from hf_timestamp.training.scoring import score_contexts
+from hf_timestamp.training.vocabulary import Sampling
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +90,18 @@ def test_each_step_matches_the_plain_loss(corpus, tmp_path, family, settings, pl
     torch.testing.assert_close(*map(torch.tensor, logs), rtol=1e-3, atol=0)
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "cohere"])
+def test_scoring_in_tiles_matches_the_logits(convert, corpus, monkeypatch, family):
+    monkeypatch.setattr(loss, "CPU_TILE", (50, 64))
+    model, processor = convert(corpus=corpus, family=family)
+    contexts = TimelineDataset(corpus, processor, 32, dropout=0)
+    scores = score_contexts(model, contexts, None, 0).query("context == 3")
+    inputs = {name: torch.from_numpy(values)[None] for name, values in contexts[3].items()}
+    log_p, came = model(**inputs).logits[0, :-1].double().log_softmax(-1), inputs["input_ids"][0, 1:]
+    expected = [-log_p[range(len(came)), came], log_p.amax(-1).exp(), log_p.argmax(-1) == came]
+    close(torch.tensor(scores[["loss", "confidence", "outcome"]].to_numpy()), torch.stack(expected, dim=1))
+
+
 def test_the_lexicon_is_damped_more_in_small_steps(convert, corpus, tmp_path):
     def epsilon(size):
         args = arguments(tmp_path, per_device_train_batch_size=size)
@@ -115,11 +129,37 @@ def test_tiles_give_the_plain_loss_and_gradients(monkeypatch, autocast, toleranc
     close(torch.autograd.grad(found, parts), torch.autograd.grad(expected, parts), tolerance)
 
 
-def test_a_sampled_softmax_is_right_on_average():
-    parts, labels = head_case()
-    draws = torch.stack([loss.head_loss(*parts, labels, sampled_tokens=100) for _ in range(100)])
-    assert draws.std() > 0
-    assert draws.mean().item() == pytest.approx(loss.head_loss(*parts, labels).item(), rel=0.01)
+def test_a_sampled_denominator_is_right_on_average():
+    (hidden, weight, bias), labels = head_case()
+    parts = hidden[:1, :2], weight, bias, labels[:1, :2].clamp(min=0)  # one token, whose exp(loss) ∝ the denominator
+    draws = torch.stack([loss.head_loss(*parts, Sampling(60, seed, None)) for seed in range(200)]).exp()
+    assert draws.std() > 0.02 * draws.mean()
+    assert draws.mean().item() == pytest.approx(loss.head_loss(*parts).exp().item(), rel=0.02)
+
+
+def sampled_steps(model, processor, corpus, folder, sampled_tokens, **settings):
+    trainer = trainer_for(model, processor, corpus, arguments(folder, **settings), sampled_tokens=sampled_tokens)
+    trainer.train()
+    return torch.tensor([[log["loss"], log["grad_norm"]] for log in trainer.state.log_history[:-1]])
+
+
+def test_sampled_steps_follow_the_plain_ones_however_the_batch_is_split(convert, corpus, tmp_path):
+    plain, everything, sampled = (sampled_steps(*convert(corpus=corpus), corpus, tmp_path, n) for n in (0, 10**6, 100))
+    split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+    close(sampled_steps(*convert(corpus=corpus), corpus, tmp_path, 100, **split), sampled, 1e-3)
+    close(everything, plain, 1e-3)
+    assert 1e-3 < gap(sampled[:, 0], plain[:, 0]) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("family", "vocabulary", "expected"), [("llama", 20_000, 4096), ("llama", 259, 0), ("cohere", 20_000, 0)]
+)
+def test_the_commands_sample_only_where_a_plain_head_is_most_of_the_work(
+    corpus, tmp_path, family, vocabulary, expected
+):
+    save_backbone(family, tmp_path, vocab_size=vocabulary)
+    trainer = trainer_for(*add_timestamps(tmp_path, corpus=corpus), corpus, arguments(tmp_path), sampled_tokens=None)
+    assert trainer.sampled_tokens == expected
 
 
 def test_sampling_is_refused_where_it_would_be_ignored(convert, corpus, tmp_path):

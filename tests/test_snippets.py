@@ -10,16 +10,20 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import CHAT_TEMPLATE, ROOT, launch_two, posts, save_backbone
+from benchmarks import billion, interfaces, losses, training
+from helpers import CHAT_TEMPLATE, ROOT, SIZES, launch_two, posts, save_backbone
 from test_heads import save_encoder
 from transformers import AutoTokenizer
 
+from hf_timestamp.analysis import experiment_backtest, experiment_receipt
 from hf_timestamp.cli.main import main
 from hf_timestamp.training import experiment_facts, experiment_text, experiment_trust, jobs, publishing
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("model_cards/*.md"))]
 CAUSAL = ("EleutherAI/pythia-14m", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
 SHORT = "--max-steps 2 --context-length 32 --max-eval-contexts 4 --per-device-train-batch-size 2".split()
+
+QUICK = "--compile no --seconds 0 --repeats 1 --steps 1 --events 150 --tokens 8 --batch-size 2".split()
 
 
 def blocks(page):
@@ -37,7 +41,15 @@ def stand_ins(tmp_path_factory):
     frame.to_csv(folder / "posts.csv", index=False)
     text, times, noise = frame.body, frame.created_at, np.random.default_rng(0).random((5, len(frame)))
     labels = dict(zip("y_tests y_lib y_changelog y_guides y_activerecord".split(), noise > 0.5, strict=True))
-    pd.DataFrame({"text": text, "timestamp": times} | labels).to_parquet(folder / "rails_commits.parquet")
+    events = pd.DataFrame({"text": text, "timestamp": times, "source": frame.author})
+    events.assign(**labels).to_parquet(folder / "rails_commits.parquet")
+    events.rename(columns={"timestamp": "date"}).to_parquet(folder / "sotu.parquet")
+    races = {
+        "stream": frame.index // 6,
+        "election_date": times.groupby(frame.index // 6).transform("max"),
+        "error": noise[2],
+    }
+    events.assign(margin_poll=noise[0], margin_actual=noise[1], **races).to_parquet(folder / "polls.parquet")
     facts = {"text": "It is " + text, "timestamp": times, "query": "It is _X_.", "answer": text}
     pd.DataFrame(facts).to_parquet(folder / "officeholders.parquet")
     pd.DataFrame({"date": times, "units": noise[0]}).to_csv(folder / "sales.csv")
@@ -74,6 +86,13 @@ def workplace(stand_ins, tmp_path, monkeypatch):
     monkeypatch.setattr(experiment_facts, "BATCH", 4)
     monkeypatch.setattr(experiment_text, "WORDS", ("m", "e"))  # one token each
     monkeypatch.setattr(experiment_trust, "trust_run", partial(experiment_trust.trust_run, steps=2))
+    monkeypatch.setattr(experiment_backtest, "WINDOW", "2 years")
+    monkeypatch.setattr(experiment_receipt, "QUESTIONS", 4)
+    monkeypatch.setattr(billion, "BILLION", SIZES | {"intermediate_size": 8})
+    monkeypatch.setattr(interfaces, "TOKENS", 32)
+    monkeypatch.setattr(training, "CONTEXT", 32)
+    for module in (interfaces, losses, training):
+        monkeypatch.setattr(module, "in_fresh_process", lambda function, *args: function(*args))
     for name in ("fit_forecaster", "fit_trust"):
         monkeypatch.setattr(hf_timestamp, name, partial(getattr(hf_timestamp, name), steps=2), raising=False)
     commit = type("Commit", (), {"commit_url": "nowhere"})  # test_push.py covers the upload itself
@@ -98,7 +117,8 @@ def run_command(words, monkeypatch):
         exec(words[2])
     else:
         assert words[0] == "python"
-        monkeypatch.setattr(sys, "argv", [*words[1:], *["--rows", "300"] * ("--rows" in words)])
+        smaller = QUICK if words[1] == "scripts/benchmark.py" else ["--rows", "300"] * ("--rows" in words)
+        monkeypatch.setattr(sys, "argv", [*words[1:], *smaller])
         runpy.run_path(ROOT / words[1], run_name="__main__")
 
 

@@ -19,8 +19,9 @@ from ..training.evaluation import fit_context
 from .candidates import Candidates
 from .discourse import dated_texts
 from .passages import Passage, continuation, dates, known_source, require_text
+from .wording import Wording
 
-TEMPERATURE = 1.0
+TEMPERATURE = 1.4
 TEMPERATURES = np.geomspace(1 / 8, 64, 109)
 
 
@@ -53,6 +54,11 @@ def _check(level: float = 0.5, temperature: float = 1.0) -> None:
         raise ValueError(f"The temperature is {temperature}; it must be above 0.")
 
 
+def _curve(model: Any, passage: Passage, source_id: int, candidates: Candidates, wording: Wording | None) -> np.ndarray:
+    curve = candidates.search(partial(passage.scores, model, source_ids=source_id))
+    return curve if wording is None else wording.sharpen(curve, passage.tokens, candidates.times)
+
+
 def guesses(candidates: Candidates, curves: Any, temperature: float, level: float) -> np.ndarray:
     """The low end, best guess and high end (texts, 3), from log-likelihoods (texts, cells) and an even prior."""
     shares = (1 - level) / 2, 0.5, (1 + level) / 2
@@ -75,6 +81,7 @@ def date_text(
     text: str,
     source: str | None = None,
     *,
+    wording: Wording | None = None,
     between: Sequence[Any] | None = None,
     level: float = 0.8,
     temperature: float = TEMPERATURE,
@@ -84,12 +91,13 @@ def date_text(
 
     Args:
         source: Its writer, if that is known.
+        wording: A dated corpus's counts, from `count_wording`, which sharpen the model's likelihood.
         between: The first and last time to consider. By default, the training range.
         temperature: Divides the log-likelihoods. `calibrate_dating` measures the right one for a model.
     """
     _check(level, temperature)
     candidates, passage = _candidates(model, between, time_format), Passage.of(model, processor, text)
-    curve = candidates.search(partial(passage.scores, model, source_ids=known_source(processor, source)))
+    curve = _curve(model, passage, known_source(processor, source), candidates, wording)
     low, best, high = dates(guesses(candidates, [curve], temperature, level)[0])
     return Dating(best, low, high, pd.Series(softmax(curve / temperature), dates(candidates.times), name="probability"))
 
@@ -100,6 +108,7 @@ def calibrate_dating(
     corpus: datasets.Dataset,
     tokens: int = 128,
     *,
+    wording: Wording | None = None,
     passages: int = 100,
     level: float = 0.8,
     seed: int = 0,
@@ -109,6 +118,7 @@ def calibrate_dating(
     Args:
         corpus: Dated texts from inside the training range that the model was not trained on.
         tokens: The length of the texts to be dated. A longer event gives passages of this length.
+        wording: That which `date_text` will get. It must not have counted these texts.
         passages: How many to date.
     """
     _check(level)
@@ -122,7 +132,7 @@ def calibrate_dating(
         ids = processor.tokenize([corpus[row]["text"]])[0]
         start = rng.integers(max(len(ids) - tokens, 0) + 1)
         passage = Passage(processor, ids[start : start + tokens], [], fit_context(model, None))
-        curves.append(candidates.search(partial(passage.scores, model, source_ids=UNKNOWN_SOURCE)))
+        curves.append(_curve(model, passage, UNKNOWN_SOURCE, candidates, wording))
     return fit_temperature(candidates, curves, times[chosen], level)
 
 

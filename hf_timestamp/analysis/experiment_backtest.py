@@ -24,7 +24,7 @@ def matched_auc(events: pd.DataFrame, predictor: str) -> float:
     return float(np.average([roc_auc_score(part.approach > 0, part[predictor]) for part in strata], weights=pairs))
 
 
-def backtest_run(vectors: str, steps: int | None = None, window: str = WINDOW) -> dict[str, Any]:
+def backtest_run(vectors: str, steps: int | None = None) -> dict[str, Any]:
     """`steps` limits the passages of each address."""
     table = passages(addresses()).groupby(level=0).head(steps or 10**6)
     if vectors == "words":
@@ -39,7 +39,7 @@ def backtest_run(vectors: str, steps: int | None = None, window: str = WINDOW) -
         moved = np.random.default_rng(shuffle).permutation(distinct)[address] if shuffle else times
         order = np.argsort(moved, kind="stable")
         for lag, later in enumerate(("the next window", "the window after that")):
-            events = follow_up(points[order], moved[order], nobody, length_us(window), lag).dropna()
+            events = follow_up(points[order], moved[order], nobody, length_us(WINDOW), lag).dropna()
             aucs = {"alignment, shuffled dates" if shuffle else "alignment": matched_auc(events, "alignment")}
             if not shuffle:
                 aucs["distance"] = matched_auc(events, "distance")

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
-from transformers import TrainingArguments
+from transformers import AutoTokenizer, TrainingArguments
 
 from ..data.corpus import load_corpus
 from ..data.prefix import date_line
-from ..modeling import TimestampConfig
+from ..modeling import TimestampConfig, TimestampProcessor
 from ..modeling.clock import CYCLE_SECONDS, SECOND_US
 from ..modeling.sources import UNKNOWN_SOURCE
 from ..training.arms import Arm, Setting, train_arm
@@ -21,8 +21,9 @@ from ..training.jobs import Runner, spread_table
 from ..training.recipe import TRAINING_DEFAULTS, Recipe
 from ..training.scoring import log_likelihoods
 from .candidates import Candidates
-from .dating import coverage, fit_temperature, guesses
+from .dating import TEMPERATURE, coverage, fit_temperature, guesses
 from .passages import Passage
+from .wording import count_wording
 
 MODEL = "EleutherAI/pythia-14m"
 WORDS, CONTEXT, YEAR_US = 100, 256, CYCLE_SECONDS["year"] * SECOND_US
@@ -30,7 +31,7 @@ WORDS, CONTEXT, YEAR_US = 100, 256, CYCLE_SECONDS["year"] * SECOND_US
 HELD_OUT = {"validation": (2, 6), "test": (7, 10)}
 ARMS = {"embedding": Arm("embedding", False), "text_prefix": Arm("ordinal", False, "%Y")}
 LEVEL = 0.8
-TFIDF_GRID = [{"ngrams": n, "width": w, "alpha": a} for n, w, a in product((1, 2), (0, 3, 8), (1, 5))]
+TFIDF_GRID = [{"ngrams": n, "width": w, "alpha": a} for n, w, a in product((1, 2), (0, 2, 5), (1, 5))]
 
 
 def addresses() -> pd.DataFrame:
@@ -112,16 +113,25 @@ def dating_tables(runner: Runner) -> str:
     errors, extras = {"TF-IDF": np.abs(trials.test[best] - _years(held["test"]))}, []
     first, last = train.timestamp.astype("int64").iloc[[0, -1]].tolist()
     candidates = Candidates.of(TimestampConfig(origin_us=first, range_us=last - first))
-    for run in runner.run(dating_run, (({"arm": arm}, {"arm": arm, "seed": 0}) for arm in ARMS)).itertuples():
-        temperature = fit_temperature(candidates, run.validation, truth["validation"], LEVEL)
-        bounds = guesses(candidates, run.test, temperature, LEVEL)
-        errors[run.arm], width = np.abs(bounds[:, 1] - truth["test"]) / YEAR_US, np.median(np.ptp(bounds, axis=1))
+    runs = runner.run(dating_run, (({"arm": arm}, {"arm": arm, "seed": 0}) for arm in ARMS)).set_index("arm")
+    methods = {arm: runs.loc[arm].to_dict() for arm in ARMS}
+    processor = TimestampProcessor(AutoTokenizer.from_pretrained(MODEL))
+    wording = count_wording(load_corpus(train), processor)
+    flat = {name: np.zeros_like(curves) for name, curves in methods["embedding"].items()}
+    for title, curves in ({f"{arm} with counts": methods[arm] for arm in ARMS} | {"counts alone": flat}).items():
+        pairs = {name: zip(curves[name], processor.tokenize(list(held[name].text)), strict=True) for name in held}
+        methods[title] = {name: [wording.sharpen(*pair, candidates.times) for pair in pairs[name]] for name in held}
+    for method, curves in methods.items():
+        temperature = fit_temperature(candidates, curves["validation"], truth["validation"], LEVEL)
+        temperature = TEMPERATURE if method.startswith("embedding") else temperature  # ours as it is shipped
+        bounds = guesses(candidates, curves["test"], temperature, LEVEL)
+        errors[method], width = np.abs(bounds[:, 1] - truth["test"]) / YEAR_US, np.median(np.ptp(bounds, axis=1))
         found = {
             "temperature": temperature,
             "covered": coverage(bounds, truth["test"]),
             "median width": width / YEAR_US,
         }
-        extras += [(run.arm, name, value) for name, value in found.items()]
+        extras += [(method, name, value) for name, value in found.items()]
     rows = [(method, f"{f.__name__} error", f(each)) for method, each in errors.items() for f in (np.median, np.mean)]
     table = spread_table(
         pd.DataFrame(rows + extras, columns=["method", "name", "value"]), "method", "name", "value", ".2f"

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..analysis.dating import TEMPERATURE, attribute_text, calibrate_dating, date_text, phrase_history
+from ..analysis.wording import count_wording
 from ..training.finetune import unseen_parts
 from ..training.loading import best_device, load_checkpoint
 from .common import read_corpus, time_format
@@ -40,36 +41,41 @@ def _phrases(model: Any, processor: Any, options: Namespace) -> None:
         plots().plot_phrases(found, options.plot)
 
 
-def _temperature(model: Any, processor: Any, texts: list[str], options: Namespace) -> float:
-    if options.data is None:
-        return TEMPERATURE if options.temperature is None else options.temperature
-    corpus = read_corpus(options)
+def _calibrate(model: Any, processor: Any, texts: list[str], corpus: Any, wording: Any, options: Namespace) -> float:
     parts = unseen_parts(options.checkpoint or options.model, corpus)
     if parts is not None and "heldout" not in parts:
         raise ValueError("The model was trained on this corpus with none of it held out, so it cannot calibrate.")
-    tokens = int(np.median([len(ids) for ids in processor.tokenize(texts)]))
-    temperature = calibrate_dating(model, processor, parts["heldout"] if parts else corpus, tokens, level=options.level)
+    unseen = parts["heldout"] if parts else corpus
+    # At most half, so that a passage keeps its neighbours in the counts, as a new text would have them.
+    sample = unseen.select(np.random.default_rng(0).permutation(len(unseen))[: min(-(-len(unseen) // 2), 100)])
+    tokens, others = int(np.median([len(ids) for ids in processor.tokenize(texts)])), wording.without(sample, processor)
+    temperature = calibrate_dating(model, processor, sample, tokens, wording=others, level=options.level)
     logger.info(f"Calibrated for texts of {tokens:,} tokens. Next time, give --temperature {temperature:.3g}.")
     return temperature
 
 
 def run(options: Namespace) -> None:
     texts = {text: text for text in options.text or ()} | {f: _read(f, options.encoding) for f in options.file or ()}
-    if options.data is not None and options.temperature is not None:
-        raise ValueError("--data measures the temperature. Give that or --temperature, not both.")
+    if options.calibrate and (options.data is None or options.temperature is not None):
+        raise ValueError("--calibrate measures the temperature on --data. Give that, and no --temperature.")
     model, processor = load_checkpoint(options.checkpoint or options.model)
     model.to(best_device())
     if options.phrase:
         return _phrases(model, processor, options)
 
-    settings = {"temperature": _temperature(model, processor, list(texts.values()), options)} | time_format(options)
+    wording, temperature = None, TEMPERATURE if options.temperature is None else options.temperature
+    if options.data is not None:
+        wording = count_wording(corpus := read_corpus(options), processor)
+        if options.calibrate:
+            temperature = _calibrate(model, processor, list(texts.values()), corpus, wording, options)
+    settings: dict[str, Any] = {"temperature": temperature} | time_format(options)
     # Whichever of the two is not given, and the model can tell, is asked for.
     asks_source = options.sources or (processor.sources and options.source is None and options.sources is None)
     asks_time = options.time is None and (model.config.mode != "ordinal" or not asks_source)
     datings, writers = {}, {}
     for name, text in texts.items():
         if asks_time:
-            search = {"between": options.between, "level": options.level}
+            search = {"wording": wording, "between": options.between, "level": options.level}
             datings[name] = date_text(model, processor, text, options.source, **search, **settings)
         if asks_source or not asks_time:
             writers[name] = attribute_text(model, processor, text, options.time, sources=options.sources, **settings)
@@ -80,7 +86,7 @@ def run(options: Namespace) -> None:
             rows[name] |= vars(dating) | {"probabilities": by_time(dating.probabilities)}
         for name, shares in writers.items():
             rows[name]["sources"] = shares.to_dict()
-        print_json({"level": options.level, "temperature": settings["temperature"], "texts": list(rows.values())})
+        print_json({"level": options.level, "temperature": temperature, "texts": list(rows.values())})
     else:
         if datings:
             shown = {n: [show_time(t, d.high - d.low) for t in (d.best, d.low, d.high)] for n, d in datings.items()}

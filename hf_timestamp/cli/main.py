@@ -5,6 +5,7 @@ import os
 import sys
 from importlib import import_module
 
+from .allocator import keep_freed_memory
 from .options import build_parser
 
 TRAINING_COMMANDS = ("demo", "train", "compare")
@@ -16,8 +17,7 @@ def main(argv: list[str] | None = None) -> None:
     if rest and options.command not in TRAINING_COMMANDS:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.training_flags = rest
-    # Read when torch loads. Without huge pages, a CPU spends much of each step faulting in the logits' memory.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    keep_freed_memory()
 
     logger, handler = logging.getLogger("hf_timestamp"), logging.StreamHandler()
     logger.addHandler(handler)

@@ -54,9 +54,10 @@ def _run(
     lora = "train a LoRA adapter, of rank 16 unless one is given, and the time channel"
     _add(group, "lora", lora, nargs="?", type=int, const=16, dest="lora_rank", metavar="RANK")
     _add(group, "freeze-backbone", "train the time channel alone", action="store_true")
-    sampled = "train on a sample of this many tokens of the vocabulary, which is faster on small models (default: all)"
+    sampled = "train on a sample of the vocabulary; 0 for all of it (default: 4096 for a small model on a CPU, else 0)"
     _add(group, "sampled-tokens", sampled, type=int, metavar="N")
-    _add(group, "max-eval-contexts", "contexts scored in each split (default: 200)", type=int, default=200, metavar="N")
+    scored = f"contexts scored in each split (default: {'about 25,000 tokens of them' if single else 200})"
+    _add(group, "max-eval-contexts", scored, type=int, default=None if single else 200, metavar="N")
 
     group = parser.add_argument_group("time channel")
     scope = "" if single else ", in the arms of --triplet"
@@ -101,14 +102,13 @@ def _date(parser: argparse.ArgumentParser) -> None:
     _add(parser, "prompt", "the text before a phrase (default: none)", default="")
     _add(parser, "between", "the first and last candidate (default: the training range)", nargs=2, metavar="TIME")
     _add(parser, "level", "the interval's probability (default: 0.8)", type=float, default=0.8)
-    _add(parser, "temperature", "divides the log-likelihoods; higher widens the interval", type=float)
+    _add(parser, "temperature", "divides the log-likelihoods; higher widens the interval (default: 1.4)", type=float)
+    _add(parser, "calibrate", "measure the temperature on 100 passages of --data", action="store_true")
     _add(parser, "time", "when it was written, to ask only by whom")
     _add(parser, "source", "who wrote it, to ask only when", metavar="NAME")
     _add(parser, "sources", "the writers to consider; no name skips that (default: all)", nargs="*", metavar="NAME")
     _output(parser)
-    _corpus(
-        parser, "Dated texts on which to calibrate the interval. Of the training corpus, the held-out part is used."
-    )
+    _corpus(parser, "Dated texts, such as the training corpus. Their word counts sharpen the date.")
 
 
 def _trust(parser: argparse.ArgumentParser) -> None:

@@ -21,8 +21,8 @@ SWEPT_DATES, SHOWN_SOURCES = 9, 10
 def _receipt(corpus: datasets.Dataset, options: Namespace, model: Any, processor: Any, **time_format: Any) -> None:
     others = options.dates
     if others is None:
-        spread = dates(np.linspace(*model.config.time_range_us, SWEPT_DATES))
-        others = spread if model.config.mode != "ordinal" else ()
+        first, last = model.config.time_range_us
+        others = dates(np.linspace(first, last, SWEPT_DATES)) if model.config.mode != "ordinal" else ()
     asked = options.query, options.time, options.answer
     found = source_receipt(
         model, processor, corpus, *asked, other_times=others, context_length=options.context_length, **time_format

@@ -28,7 +28,10 @@ def tokenize_corpus(corpus: datasets.Dataset, processor: TimestampProcessor) -> 
         tokens = pa.array(processor.tokenize(batch["text"].fill_null("").to_pylist()), pa.list_(pa.int32()))
         return pa.table({"input_ids": tokens, "length": pc.list_value_length(tokens)})
 
-    key = Hasher.hash((corpus._fingerprint, processor.tokenizer))
+    tokenizer = processor.tokenizer
+    # Pickling a vocabulary token by token takes most of a second, and a fast tokenizer can write itself out.
+    rules = (tokenizer.backend_tokenizer.to_str(), tokenizer.split_special_tokens) if tokenizer.is_fast else tokenizer
+    key = Hasher.hash((corpus._fingerprint, rules))
     size = max(int(TOKENIZE_BATCH_BYTES / (row_bytes(corpus) + 1)), 2)
     settings = {"batched": True, "batch_size": size, "remove_columns": "text", "desc": "Tokenising"}
     parts = [

@@ -13,8 +13,13 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from .cards import write_card
 
 CHANNEL = "time_channel"
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token", "proxies")
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token", "proxies", "revision", "subfolder")
 _OF_THE_ADAPTER = ("config", "adapter_kwargs", "adapter_name", "revision", "code_revision", "subfolder", "name_or_path")
+
+
+def hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of `from_pretrained`'s options that say how to fetch a file."""
+    return {key: options[key] for key in HUB_OPTIONS if options.get(key) is not None}
 
 
 def weights_origin(name_or_path: Any, options: dict[str, Any]) -> dict[str, str]:
@@ -63,8 +68,10 @@ def load_base(model_class: Any, config: Any, /, **kwargs: Any) -> Any:
     options = {key: value for key, value in kwargs.items() if key not in _OF_THE_ADAPTER} | place
     if os.path.isabs(origin["name"]) and not os.path.isdir(origin["name"]):
         raise OSError(f"The adapter's base, {origin['name']}, is gone. Mend `adapter_base` in config.json.")
-    hub = {key: options[key] for key in HUB_OPTIONS if key in options} | place
-    if PreTrainedConfig.get_config_dict(origin["name"], **hub)[0].get("model_type") == config.model_type:
+    if (
+        PreTrainedConfig.get_config_dict(origin["name"], **hub_options(options))[0].get("model_type")
+        == config.model_type
+    ):
         # The sizes differ only where the adapter's channel has grown, and that replaces the base's.
         return model_class.from_pretrained(origin["name"], config=config, ignore_mismatched_sizes=True, **options)
     options = {key: value for key, value in options.items() if key not in ("_from_auto", "trust_remote_code")}

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 from transformers.modeling_outputs import TokenClassifierOutput
 
+from .attaching import attach, find_decoder
 from .configuration_timestamp import TimestampConfig
 from .injection import inject
 from .layers import Dense, reset_module
 from .lexicon import Lexicon
 from .modeling_timestamp import TimestampForCausalLM
-from .wrapper import TimestampWrapper, attach, find_decoder
+from .wrapper import TimestampWrapper
 
 
 class TimestampForEventLabels(TimestampWrapper):

@@ -1,4 +1,4 @@
-"""Attaches a time channel to a backbone's decoder, whatever head sits on it."""
+"""What our models of text share: a backbone with a time channel, and how it loads, saves and pushes."""
 
 import tempfile
 from pathlib import Path
@@ -7,15 +7,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from torch import nn
 from transformers import PreTrainedConfig
 
-from .adapters import HUB_OPTIONS, adopt, load_adapter, load_base, weights_origin
+from .adapters import adopt, hub_options, load_adapter, load_base, weights_origin
+from .attaching import attach, find_decoder
 from .cards import write_card
 from .channel import TimeChannel, TimestampPreTrainedModel
-from .configuration_timestamp import BIAS_GENERATORS, TimestampConfig
+from .configuration_timestamp import TimestampConfig
 from .hub import upload_checkpoint
-from .injection import inject_before_decoder, shift_after_decoder
-from .key_bias import use_key_bias
 from .processing_timestamp import TimestampProcessor
-from .rotary import hook_layers
 
 if TYPE_CHECKING:  # transformers copies a file into a checkpoint only if it reads an import of it
     from .modeling_heads import TimestampModel  # noqa: F401
@@ -29,27 +27,8 @@ _OTHER_HEADS = {
 }
 
 
-def find_decoder(backbone: Any) -> Any:
-    """The stack of layers under the output head, if there is a head."""
-    # The first guess fails where the output head is named "decoder", and the second where the prefix is wrong.
-    guesses = (backbone.get_decoder(), backbone.base_model, *backbone.children())
-    return next((g for g in guesses if hasattr(g, "get_input_embeddings") and g is not backbone), backbone)
-
-
-def attach(decoder: Any, config: TimestampConfig) -> None:
-    """Gives a decoder its time channel, and the hooks that apply it."""
-    decoder.time_channel = TimeChannel(config)
-    decoder.register_forward_pre_hook(inject_before_decoder, with_kwargs=True)
-    if config.output_size:
-        decoder.register_forward_hook(shift_after_decoder, with_kwargs=True)
-    if config.turns_rope:
-        hook_layers(decoder)
-    if config.generator in BIAS_GENERATORS:
-        use_key_bias(decoder)
-
-
 class TimestampWrapper(TimestampPreTrainedModel):
-    """What our models of text share. `base_model` is the backbone's decoder, with the time channel attached."""
+    """`base_model` is the backbone's decoder, with the time channel attached."""
 
     supports_gradient_checkpointing = True
     accepts_loss_kwargs = True
@@ -105,7 +84,7 @@ class TimestampWrapper(TimestampPreTrainedModel):
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """Loads a checkpoint, or an adapter with the weights under it."""
         name, config = pretrained_model_name_or_path, kwargs.get("config")
-        hub = {key: kwargs[key] for key in (*HUB_OPTIONS, "revision", "subfolder") if kwargs.get(key) is not None}
+        hub = hub_options(kwargs)
         if not isinstance(config, PreTrainedConfig):
             config = TimestampConfig.from_pretrained(config or name, **hub)
         if config.adapter_base is None:

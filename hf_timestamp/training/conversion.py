@@ -15,7 +15,8 @@ from yaml import YAMLError
 
 from ..data.store import corpus_times
 from ..modeling import TASKS, TimestampConfig, TimestampProcessor
-from ..modeling.adapters import HUB_OPTIONS, weights_origin
+from ..modeling.adapters import hub_options, weights_origin
+from ..modeling.attaching import find_decoder
 from ..modeling.configuration_timestamp import (
     EMBEDDING_MODES,
     LEARNED_ROTATION_MODES,
@@ -26,7 +27,6 @@ from ..modeling.configuration_timestamp import (
 )
 from ..modeling.rotary import probe_rope
 from ..modeling.times import parse_times
-from ..modeling.wrapper import find_decoder
 from .fitting import (
     MIN_SOURCE_COUNT,
     calendar_cycles,
@@ -167,7 +167,7 @@ def add_timestamps(
     elif range_us > 1:
         config.generator_seconds = fit_time_scales(range_us, times if generator else None)
 
-    hub = {k: load_kwargs[k] for k in (*HUB_OPTIONS, "revision", "subfolder") if k in load_kwargs}
+    hub = hub_options(load_kwargs)
     if is_converted(name_or_path, **hub):
         raise ValueError(f"{name_or_path} already has a time channel. Load it with AutoModelForCausalLM.")
     stock = AutoConfig.from_pretrained(name_or_path, trust_remote_code=False, **hub)

@@ -21,6 +21,7 @@ PRIOR_RACES, POWERS = (3, 10, 30, 100), (1, 2, 4, 8)
 def _split(data: str, split: str) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The earlier elections and the split's, with a row for each race and pollster: the mean of its polls."""
     polls = pd.read_parquet(data)
+    polls = polls[polls.groupby("stream").margin_actual.transform("nunique") == 1]  # a few races mix two match-ups
     rows = polls.groupby(["stream", "source"], as_index=False).agg(
         said=("margin_poll", "mean"), truth=("margin_actual", "first"), time=("election_date", "first")
     )

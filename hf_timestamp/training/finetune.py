@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 # A run resumed with another value of one of these would be neither the old run nor the new one.
 _FIXED_ON_RESUME = ("seed", "data_seed", "learning_rate", "lr_scheduler_type", "weight_decay", "optim")
-
+SCORED_TOKENS = 25_000
 
 Scores = dict[str, dict[str, float]]
 
@@ -60,13 +60,14 @@ def finetune(
     args: TrainingArguments,
     resume: bool | str = False,
     overwrite: bool = False,
-    max_eval_contexts: int | None = 200,
+    max_eval_contexts: int | None = None,
 ) -> tuple[TimestampForCausalLM, TimestampProcessor, Scores]:
     """Leaves a checkpoint in `args.output_dir`, and returns the scores of the held-out and future splits.
 
     Args:
         name: A pretrained model to convert, or a checkpoint to train further.
         resume: True continues the output folder's run, if it has one. A path continues from that checkpoint.
+        max_eval_contexts: Those scored in each split. By default, about `SCORED_TOKENS` tokens of them.
     """
     folder = Path(str(args.output_dir))
     check_folder(folder, name, bool(resume), overwrite)
@@ -109,6 +110,8 @@ def finetune(
         trainer.accelerator.wait_for_everyone()
         model = load_checkpoint(folder)[0].to(args.device)
 
+    if max_eval_contexts is None:
+        max_eval_contexts = max(SCORED_TOKENS * len(contexts) // int(contexts.pieces.cost[-1]), 1)
     scores = {
         split: evaluate(model, processor, part, length, recipe.sampling, max_eval_contexts)
         for split, part in splits.items()

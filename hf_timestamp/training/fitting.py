@@ -8,8 +8,10 @@ from typing import Any
 
 import datasets
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from ..data.store import corpus_labels, corpus_times, windows
+from ..data.store import corpus_labels, corpus_times
 from ..data.timelines import tokenize_corpus
 from ..modeling import TimestampProcessor
 from ..modeling.clock import CYCLE_SECONDS, SECOND_US, UNKNOWN_TIME
@@ -23,7 +25,7 @@ DEFAULT_CYCLES = ("day", "week", "year")
 MAX_FOUND_CYCLES = 8
 MIN_SOURCE_COUNT = 3
 SPANS = 11
-SEARCH_EVENTS, SEARCH_CHARACTERS, SEARCH_CHANNELS = 30_000, 1000, 64
+SEARCH_EVENTS, SEARCH_TOKENS, SEARCH_CHANNELS = 30_000, 256, 64
 
 
 def fit_range(times: np.ndarray) -> tuple[int, int]:
@@ -95,15 +97,14 @@ def wording_signals(corpus: datasets.Dataset, processor: TimestampProcessor) -> 
     """The times of a sample of events (n,), and which tokens each uses, hashed into a few channels (n, channels)."""
     rng = np.random.default_rng(0)
     rows = np.sort(rng.choice(len(corpus), min(len(corpus), SEARCH_EVENTS), replace=False))
-    texts, start = [], 0
-    for window in windows(corpus):
-        inside = rows[(rows >= start) & (rows < start + len(window))] - start
-        for batch in window.select_columns("text").select(inside).iter(1000):
-            texts += [(text or "")[:SEARCH_CHARACTERS] for text in batch["text"]]
-        start += len(window)
-    tokens = [np.unique(ids).astype(np.int64) for ids in processor.tokenize(texts)]
-    event, token = np.repeat(np.arange(len(rows)), [len(ids) for ids in tokens]), np.concatenate(tokens)
-    size = len(processor.tokenizer)
+    parts, start, size = [], 0, len(processor.tokenizer)
+    for chunk in tokenize_corpus(corpus, processor).data.column("input_ids").chunks:
+        inside = rows[slice(*np.searchsorted(rows, [start, start + len(chunk)]))] - start
+        parts.append(pc.list_slice(chunk.take(inside), 0, SEARCH_TOKENS))
+        start += len(chunk)
+    tokens = pa.concat_arrays(parts)
+    pairs = pc.unique(pc.add(pc.multiply(pc.list_parent_indices(tokens), size), tokens.flatten()))
+    event, token = np.divmod(pairs.to_numpy(), size)
     channel, sign = rng.integers(SEARCH_CHANNELS, size=size), rng.choice([-1.0, 1.0], size)
     signals = np.bincount(event * SEARCH_CHANNELS + channel[token], sign[token], len(rows) * SEARCH_CHANNELS)
     lengths = np.maximum(np.bincount(event, minlength=len(rows)), 1)

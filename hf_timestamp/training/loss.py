@@ -5,16 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .vocabulary import Sampling
+
 # On a CPU, a tile of logits stays in the core's cache between the product that makes it and the steps that use it.
 CPU_TILE, DEVICE_TILE = (512, 512), (2048, 32768)
-PROPOSAL_ROWS = 32
 
 
 class _TiledLoss(torch.autograd.Function):
     """Σ −log softmax(h·Wᵀ + b)[target]. The gradients are worked out on the way, so no logit is computed twice."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, *sample: Tensor
+    ) -> Tensor:
+        """`sample` is what to add to each example's logits (examples, tokens), and each state's example."""
         rows, columns = CPU_TILE if hidden.is_cpu else DEVICE_TILE
         tiles = [slice(start, start + columns) for start in range(0, len(weight), columns)]
         d_hidden, d_weight, d_bias = (
@@ -31,8 +35,11 @@ class _TiledLoss(torch.autograd.Function):
                 _product(h, weight[tile].T, logits)
                 if bias is not None:
                     logits += bias[tile]
+                if sample:
+                    logits += sample[0][:, tile].index_select(0, sample[1][block])
                 peaks.append(logits.amax(-1, keepdim=True))
-                exps.append(logits.sub_(peaks[-1]).exp_())
+                # Below e⁻⁶⁰ lie denormal numbers, on which a processor is many times slower.
+                exps.append(logits.sub_(peaks[-1]).clamp_(min=-60).exp_())
                 sums.append(logits.sum(-1, keepdim=True))
             log_z = (torch.stack(peaks) + torch.stack(sums).log()).logsumexp(0)
             total += (log_z[:, 0] - (h.float() * weight[targets[block]].float()).sum(-1)).sum()
@@ -56,7 +63,7 @@ class _TiledLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return (*(None if saved is None else saved * grad for saved in ctx.saved_tensors), None)
+        return (*(None if saved is None else saved * grad for saved in ctx.saved_tensors), None, None, None)
 
 
 def _product(left: Tensor, right: Tensor, out: Tensor) -> None:
@@ -64,16 +71,6 @@ def _product(left: Tensor, right: Tensor, out: Tensor) -> None:
         torch.mm(left, right, out=out)
     else:
         out.copy_(left @ right)
-
-
-@torch.no_grad()
-def _sample_tokens(hidden: Tensor, weight: Tensor, targets: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The targets and about `count` other tokens, sorted, with the chance that each had of being drawn."""
-    likely = (hidden[:: len(hidden) // PROPOSAL_ROWS + 1].to(weight) @ weight.T).float().softmax(-1).mean(0).sqrt()
-    likely[targets] = 0
-    chances = (likely * (count / likely.sum().clamp(min=1e-30))).clamp(max=1).index_fill(0, targets, 1)
-    tokens = torch.bernoulli(chances).nonzero()[:, 0]
-    return tokens, chances[tokens]
 
 
 def has_linear_head(model: Any) -> bool:
@@ -110,20 +107,22 @@ def head_scores(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Ten
 
 
 @torch.compiler.disable  # a compiler would unroll every tile
-def head_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, sampled_tokens: int = 0) -> Tensor:
+def head_loss(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, sampling: Sampling | None = None
+) -> Tensor:
     """The summed cross-entropy of each next token under a linear head.
 
     Args:
         hidden, labels: (batch, length, width) and (batch, length), with -100 where a token is not scored.
-        sampled_tokens: If not 0, the softmax runs over the targets and about this many other tokens. Each of those
-            counts for 1 / its chance of being drawn, so the softmax's denominator is right on average.
+        sampling: Runs each softmax over a sample of the vocabulary.
     """
     hidden, targets = _scored(hidden, labels)
-    if sampled_tokens and len(targets):
-        tokens, chances = _sample_tokens(hidden, weight, targets, sampled_tokens)
+    sample: list[Tensor] = []
+    if sampling is not None and len(targets):
+        tokens, *sample = sampling.draw(hidden, weight, targets, labels[:, 1:] != -100)
         weight, targets = weight.index_select(0, tokens), torch.searchsorted(tokens, targets)
-        bias = -chances.log() if bias is None else bias[tokens] - chances.log()
+        bias = None if bias is None else bias[tokens]
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
     with torch.autocast(kind, enabled=False):
-        return _TiledLoss.apply(hidden.to(dtype), weight.to(dtype), bias, targets)
+        return _TiledLoss.apply(hidden.to(dtype), weight.to(dtype), bias, targets, *sample)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..modeling.attaching import find_decoder
 from ..modeling.injection import OUTPUT_KEYWORD
-from ..modeling.wrapper import find_decoder
 
 # A shift of the input passes through every layer, so its gradient is noisier and it moves more slowly.
 INPUT_GAIN, OUTPUT_GAIN = 0.3, 2.0

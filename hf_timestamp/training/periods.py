@@ -5,6 +5,9 @@ oscillators start on the peaks of a periodogram. The strongest believable peak i
 aliases with it, and the search repeats. Inside this file, time runs from 0 to 1 and a frequency is in turns per range.
 """
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 from scipy import fft, optimize, signal, special
 
@@ -49,8 +52,15 @@ def _spectrum(x: np.ndarray, y: np.ndarray, top: float) -> np.ndarray:
     """Σ y·exp(−2πifx) (frequencies, channels) at f = index / OVERSAMPLING, by an FFT of y on a fine grid."""
     cells = fft.next_fast_len(max(int(4 * top), 1024))
     cell = np.rint(x * cells).astype(np.int64)
-    grid = np.stack([np.bincount(cell, channel, cells + 1) for channel in y.T]).astype(np.float32)
-    return fft.rfft(grid, cells * OVERSAMPLING)[:, : int(top * OVERSAMPLING) + 1].T.copy()
+    spectrum = np.empty((y.shape[1], int(top * OVERSAMPLING) + 1), np.complex64)
+
+    def transform(channel: int) -> None:
+        grid = np.bincount(cell, y[:, channel], cells + 1).astype(np.float32)
+        spectrum[channel] = fft.rfft(grid, cells * OVERSAMPLING)[: spectrum.shape[1]]
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:  # a channel at a time stays in the cache
+        list(pool.map(transform, range(y.shape[1])))
+    return spectrum.T
 
 
 def _neighbours(turns: float, top: float) -> np.ndarray:

@@ -32,7 +32,7 @@ class Recipe:
     sampling: str = "consecutive"
     time_dropout: float = 0.1
     time_learning_rate: float = TIME_LEARNING_RATE
-    sampled_tokens: int = 0
+    sampled_tokens: int | None = None
     lora_rank: int | None = None
     freeze_backbone: bool = False
     heldout_fraction: float = 0.05

@@ -16,6 +16,7 @@ from ..data.collator import collator_for
 from .loss import has_linear_head, head_loss
 from .publishing import PushingTrainer
 from .sharding import shard_time_channel
+from .vocabulary import Sampling, default_sample
 
 TIME_LEARNING_RATE = 3e-3
 # Most of the lexicon's tokens come up in few batches, so they take long steps. Adam's epsilon is about the gradient of
@@ -53,15 +54,15 @@ class TimestampTrainer(PushingTrainer):
     `processing_class`, the collator defaults to the one for the model's task.
 
     Args:
-        sampled_tokens: If not 0, each step's softmax covers the batch's own tokens and a sample of this many others.
-            Evaluation always covers the whole vocabulary.
+        sampled_tokens: If not 0, a training softmax covers its example's own tokens and a sample of this many others.
+            None samples where that saves most of the time, as the commands do. Evaluation never samples.
     """
 
     model: Any
     data_collator: Any
 
     def __init__(
-        self, *args: Any, time_learning_rate: float = TIME_LEARNING_RATE, sampled_tokens: int = 0, **kwargs: Any
+        self, *args: Any, time_learning_rate: float = TIME_LEARNING_RATE, sampled_tokens: int | None = 0, **kwargs: Any
     ) -> None:
         super().__init__(*args, **kwargs)
         if self.data_collator is default_data_collator and hasattr(self.processing_class, "can_pack"):
@@ -74,6 +75,8 @@ class TimestampTrainer(PushingTrainer):
             raise ValueError("Liger's kernels give RoPE angles no gradient. Leave use_liger_kernel off.")
         if self.args.label_smoothing_factor:
             raise ValueError("The Trainer's label smoothing would not shift this model's labels. Leave it at 0.")
+        if sampled_tokens is None:
+            sampled_tokens = default_sample(self.model) if self._fuses_head() and self.args.device.type == "cpu" else 0
         if sampled_tokens < 0 or (sampled_tokens and not self._fuses_head()):
             raise ValueError(
                 f"sampled_tokens is {sampled_tokens}. It must not be negative, and it needs a causal model whose "
@@ -93,10 +96,14 @@ class TimestampTrainer(PushingTrainer):
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         if not return_outputs and "labels" in inputs and "shift_labels" not in inputs and self._fuses_head():
+            sampling = None
+            if self.sampled_tokens and model.training:
+                seed = hash((self.args.seed, self.state.global_step))
+                sampling = Sampling(self.sampled_tokens, seed, inputs.get("position_ids"))
 
             def mean_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
                 count = (labels[:, 1:] != -100).sum() if num_items_in_batch is None else num_items_in_batch
-                return head_loss(hidden, weight, bias, labels, self.sampled_tokens * model.training) / count
+                return head_loss(hidden, weight, bias, labels, sampling) / count
 
             inputs = {**inputs, "head_loss": mean_loss}
         return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)

@@ -1,0 +1,77 @@
+"""Which tokens, and pairs of tokens, a corpus used when. It holds the detail that a model is too smooth to keep."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow.compute as pc
+from scipy import sparse
+
+from ..data.store import corpus_times
+from ..data.timelines import tokenize_corpus
+from ..modeling.clock import UNKNOWN_TIME
+from ..modeling.processing_timestamp import TimestampProcessor
+from ..training.fitting import fit_range
+from .candidates import CELLS
+
+SLOTS = 2**21 - 9  # a prime. Tokens take the first `SLOTS` rows, and their pairs are hashed into as many again.
+# For the era's rates and the moment's: the spread in cells, and the cells' worth of the broader rate to start with.
+ERA, MOMENT = (8, 1), (1, 10)
+# The weights of log(era's rate) and log(moment's / era's), for tokens and for pairs; and that of the model beside them.
+TOKEN_WEIGHTS, PAIR_WEIGHTS, MODEL_WEIGHT = (0.05, 0.6), (0.09, 0.25), 0.5
+
+
+def _features(ids: np.ndarray, events: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The row of each token and of each pair within an event, and their events."""
+    ids, inside = ids.astype(np.int64), events[1:] == events[:-1]
+    pairs = SLOTS + (ids[:-1] * 1_000_003 + ids[1:])[inside] % SLOTS
+    return np.concatenate([ids, pairs]), np.concatenate([events, events[1:][inside]])
+
+
+def _count(corpus: datasets.Dataset, processor: TimestampProcessor, edges: np.ndarray) -> Any:
+    times, start = corpus_times(corpus), 0
+    cells, counts = np.searchsorted(edges[1:-1], times, side="right"), sparse.csc_array((2 * SLOTS, CELLS))
+    for chunk in tokenize_corpus(corpus, processor).data.column("input_ids").chunks:
+        rows, events = _features(chunk.flatten().to_numpy(), start + pc.list_parent_indices(chunk).to_numpy())
+        counts = counts + sparse.csc_array((1.0 * (times[events] != UNKNOWN_TIME), (rows, cells[events])), counts.shape)
+        start += len(chunk)
+    return counts.tocsr()
+
+
+@dataclass(frozen=True)
+class Wording:
+    """Counts (tokens and pairs, cells) between `edges`. `count_wording` makes one."""
+
+    edges: np.ndarray
+    counts: Any
+    totals: np.ndarray
+
+    def without(self, part: datasets.Dataset, processor: TimestampProcessor) -> "Wording":
+        """Less some of the events that were counted."""
+        counts = self.counts - _count(part, processor, self.edges)
+        return replace(self, counts=counts, totals=counts[:SLOTS].sum(axis=0))
+
+    def evidence(self, tokens: Any, times: np.ndarray) -> np.ndarray:
+        """The weighted log-rates of a text's distinct tokens and pairs, at each of those times."""
+        rows = np.unique(_features(np.asarray(tokens), np.zeros(len(tokens)))[0])
+        counts = self.counts[rows].toarray()
+        rates = [(counts.sum(axis=1, keepdims=True) + 0.1) / self.totals.sum()]
+        for spread, prior in (ERA, MOMENT):
+            near = np.exp(-0.5 * (np.subtract.outer(np.arange(CELLS), np.arange(CELLS)) / spread) ** 2)
+            start = prior * self.totals.mean()
+            rates.append((counts @ near + start * rates[-1]) / (self.totals @ near + start))
+        weights = np.where(rows[:, None] < SLOTS, TOKEN_WEIGHTS, PAIR_WEIGHTS)
+        curve = weights[:, 0] @ np.log(rates[1] / rates[0]) + weights[:, 1] @ np.log(rates[2] / rates[1])
+        return np.interp(times, (self.edges[:-1] + self.edges[1:]) / 2, curve)
+
+    def sharpen(self, log_likelihoods: Any, tokens: Any, times: np.ndarray) -> np.ndarray:
+        return MODEL_WEIGHT * np.asarray(log_likelihoods) + self.evidence(tokens, times)
+
+
+def count_wording(corpus: datasets.Dataset, processor: TimestampProcessor) -> Wording:
+    """Counts a dated corpus once, for any number of calls to `date_text`."""
+    origin_us, range_us = fit_range(corpus_times(corpus))
+    edges = np.array([origin_us + range_us * cell // CELLS for cell in range(CELLS + 1)])
+    counts = _count(corpus, processor, edges)
+    return Wording(edges, counts, counts[:SLOTS].sum(axis=0))

@@ -1,0 +1,50 @@
+"""Times the product beside its rivals, which run in turn. Run it on a quiet machine; it uses a GPU if there is one.
+
+overhead    the time channel against the bare backbone, in each mode
+training    `train` against a stock Trainer and TRL's SFTTrainer, with peak memory
+losses      the held-out loss that each of our training paths reaches
+interfaces  every function and command, on a small input and on ten times as much
+"""
+
+import argparse
+import tempfile
+from importlib import import_module
+
+from benchmarks.billion import save_random_billion
+from benchmarks.training import SETUPS
+
+PARTS = ("overhead", "training", "losses", "interfaces")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    parser.add_argument("--data", required=True, help="a Parquet file")
+    parser.add_argument("--text-column", default="text")
+    parser.add_argument("--time-column", default="timestamp")
+    parser.add_argument("--source-column")
+    parser.add_argument("--model", default="EleutherAI/pythia-14m")
+    parser.add_argument("--billion", action="store_true", help="a random Llama of that size, with --model's tokenizer")
+    parser.add_argument("--bf16", action="store_true", help="for ours and the packed rivals alike")
+    parser.add_argument("--compile", nargs="+", choices=["no", "yes"], default=["no"], help="both: one after the other")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[64, 512], help="overhead: the lengths")
+    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=SETUPS, metavar="NAME", help=f"of {SETUPS}")
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--seconds", type=float, default=10, help="training: how long each run is timed")
+    parser.add_argument("--steps", type=int, default=60, help="losses: the length of each run")
+    parser.add_argument("--events", type=int, default=500, help="interfaces: the size of the small corpus")
+    options = parser.parse_args()
+    options.columns = {role: getattr(options, f"{role}_column") for role in ("text", "time", "source")}
+    with tempfile.TemporaryDirectory() as folder:
+        if options.billion:
+            options.model = save_random_billion(options.model, folder)
+        for answer in list(options.compile):
+            options.compile = answer == "yes"
+            for part in options.parts:
+                found = import_module(f"benchmarks.{part}").table(options)
+                print(f"\n{part}{', compiled' * options.compile}\n{found.to_string()}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""Every function and command, on a small input and on ten times as much, with the peak memory of the larger."""
+
+import subprocess
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hf_timestamp.cli.allocator import keep_freed_memory
+from hf_timestamp.cli.main import main
+
+from .timing import in_fresh_process, peak_mb, seconds
+
+TOKENS = 200
+FUNCTIONS = ("conversion", "period search", "loading", "processor")
+PASSES = [f"{kind}{whose}" for kind in ("training step", "prefill", "decoding") for whose in ("", ", bare backbone")]
+COMMANDS = {
+    "train": "train --model {model} {data} --output-dir {folder}/model-{scale} --overwrite-output-dir",
+    "evaluate": "evaluate {checkpoint} {data} --all --max-eval-contexts {contexts}",
+    "compare": "compare --model {model} {data} --output-dir {scratch} --arms ordinal embedding --seeds 0 --max-steps "
+    "{scale} --max-eval-contexts {scale} --per-device-train-batch-size 2",
+    "date": "date {checkpoint} --file {folder}/text-{scale}.txt --sources",
+    "trust, receipt": "trust {checkpoint} {data} --query Fix --time {last} --context-length {tokens}",
+    "trust, claim": "trust {data} --claim Fix --time {last}",
+    "trust, track record": "trust {data} --track-record",
+    "inspect": "inspect {checkpoint}",
+}
+
+
+def _task(options: Namespace, name: str, folder: Path, scale: int) -> Callable[[], Any]:
+    import torch
+
+    from hf_timestamp import TimelineDataset, add_timestamps, load_corpus
+    from hf_timestamp.training.fitting import search_cycles, wording_signals
+    from hf_timestamp.training.loading import load_checkpoint
+
+    data, checkpoint, tokens = folder / f"events-{scale}.parquet", folder / "model-1", TOKENS * scale
+    rows = pd.read_parquet(data)
+    if name in COMMANDS:
+        values = {"data": f"--data {data} --source-column source", "last": f"{rows.timestamp.max():%Y-%m-%d}"}
+        values |= {"model": options.model, "checkpoint": checkpoint, "folder": folder, "scale": scale}
+        values |= {"tokens": tokens, "contexts": 4 * scale}
+        return lambda: main(COMMANDS[name].format(**values, scratch=tempfile.mkdtemp(dir=folder)).split())
+
+    corpus, (model, processor) = load_corpus(data, source="source"), load_checkpoint(checkpoint)
+    inputs = {k: torch.from_numpy(v)[None] for k, v in TimelineDataset(corpus, processor, tokens, dropout=0)[0].items()}
+    if "bare" in name:
+        from transformers import AutoModelForCausalLM
+
+        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+        inputs = {"input_ids": inputs["input_ids"]}
+    prompt = {key: values[:, :8] for key, values in inputs.items()}
+    return {
+        "conversion": lambda: add_timestamps(options.model, corpus=corpus),
+        "period search": lambda: search_cycles(*wording_signals(corpus, processor), model.config.encoding_dim),
+        "loading": lambda: load_checkpoint(checkpoint),
+        "processor": lambda: processor(rows.text, rows.timestamp, rows.source),
+        "training step": lambda: model(**inputs, labels=inputs["input_ids"]).loss.backward(),
+        "prefill": torch.no_grad()(lambda: model(**inputs, logits_to_keep=1)),
+        "decoding": lambda: model.generate(**prompt, max_new_tokens=tokens // 10, eos_token_id=None),
+    }[name.partition(",")[0]]
+
+
+def _measure(options: Namespace, name: str, folder: Path) -> dict[str, float]:
+    """The first call of a command pays for its imports, so the small input runs once more than the large."""
+    keep_freed_memory()
+    found = {}
+    for scale, title in ((1, "small s"), (10, "large s")):
+        task, repeats = _task(options, name, folder, scale), 1 if name in COMMANDS else options.repeats
+        found[title] = np.median([seconds(task) for _ in range(repeats + (scale == 1))][-repeats:])
+    return found | {"growth": found["large s"] / found["small s"], "peak MB": peak_mb()}
+
+
+def table(options: Namespace) -> pd.DataFrame:
+    rows = pd.read_parquet(options.data)
+    text, time, source = (rows[name] if name else None for name in options.columns.values())
+    rows = pd.DataFrame({"text": text, "timestamp": pd.to_datetime(time), "source": source})
+    if source is None:
+        rows["source"] = np.resize(list("abc"), len(rows))
+    with tempfile.TemporaryDirectory() as folder:
+        for scale in (1, 10):
+            sample = rows.sample(min(options.events * scale, len(rows)), random_state=0)
+            sample.to_parquet(Path(folder, f"events-{scale}.parquet"))
+            Path(folder, f"text-{scale}.txt").write_text(" ".join(text)[: TOKENS * scale], encoding="utf-8")
+        names = [*COMMANDS, *FUNCTIONS, *PASSES]
+        found = {name: in_fresh_process(_measure, options, name, Path(folder)) for name in names}
+    command = [sys.executable, "-c", "from hf_timestamp.cli.main import main; main()", "--help"]
+    found["--help"] = {"small s": np.median([seconds(lambda: subprocess.check_output(command)) for _ in range(5)])}
+    return pd.DataFrame(found).T.round({"small s": 3, "large s": 3, "growth": 1, "peak MB": 0}).fillna("")
