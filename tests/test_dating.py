@@ -121,9 +121,7 @@ def test_a_corpus_s_counts_place_a_word_that_the_model_has_not_learned(trained):
     table = table.assign(body=table.body + np.where(rare, "QJKVWZ", ""))
     wording = count_wording(load_corpus(table), processor)
     alone, sharpened = (date_text(model, processor, "abQJKVWZca", wording=each) for each in (None, wording))
-    assert (
-        sharpened.probabilities.idxmax().year == 2003 and sharpened.probabilities.max() > 2 * alone.probabilities.max()
-    )
+    assert sharpened.probabilities["2003"].sum() > max(2 * alone.probabilities["2003"].sum(), 0.3)
     rest = wording.without(load_corpus(table[rare]), processor)
     assert (rest.counts != count_wording(load_corpus(table[~rare]), processor).counts).nnz == 0
     assert rest.totals.sum() == table.body[~rare].str.len().sum()

@@ -35,7 +35,7 @@ BETS = pd.DataFrame(
 
 
 def test_an_early_claim_is_aligned_and_a_stray_one_is_not():
-    found = consensus_at(load_corpus(TALK), "2010", ["w11 w12", "moon cheese", "w5 w6"], window="3 years")
+    found = consensus_at(load_corpus(TALK), "2010", ["w11 w12", "💣", "w5 w6"], window="3 years")
     early, stray, late = found.claims.alignment
     assert early > 0.3 and abs(stray) < 0.1 and late < -0.3
     assert found.claims.farther_than.min() > 0.7

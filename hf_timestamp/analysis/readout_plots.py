@@ -74,14 +74,11 @@ def plot_receipt(receipt: Receipt, path: str | Path) -> None:
 
 def plot_consensus(consensus: Consensus, path: str | Path) -> None:
     with _panels(path, 1) as (axes,):
-        axes.scatter(*consensus.spread.T, s=5, color="#999999", alpha=0.4, linewidths=0, label="the window's events")
-        axes.scatter(consensus.claims.distance, consensus.claims.alignment, color="#d55e00")
-        for claim in consensus.claims.itertuples():
-            place = {"xytext": (-6, 0), "textcoords": "offset points", "ha": "right", "va": "center"}
-            axes.annotate(one_line(claim.text), (claim.distance, claim.alignment), fontsize=8, **place)
+        drawn = [axes.scatter(*consensus.spread.T, s=5, color="#999999", alpha=0.4, linewidths=0)]
+        drawn += [axes.scatter(claim.distance, claim.alignment) for claim in consensus.claims.itertuples()]
         axes.axhline(0, color="black", linewidth=0.5)
         axes.set(title=f"The {consensus.window} before {consensus.time}", xlabel="distance", ylabel="alignment")
-        axes.legend(frameon=False, fontsize=8)
+        axes.legend(drawn, ["the window's events", *map(one_line, consensus.claims.text)], fontsize=8)
 
 
 def plot_track_record(shown: pd.DataFrame, measure: str, path: str | Path) -> None:

@@ -21,7 +21,8 @@ from .passages import Passage
 
 def word_vectors(texts: Sequence[str]) -> tuple[sparse.csr_array, np.ndarray]:
     """Which words each text has, and the words. Nothing is fitted, so no text's vector depends on another text."""
-    counter = CountVectorizer(binary=True, dtype=np.float64, token_pattern=r"\w+")
+    # A text with no word counts as one word, or its zero vector would lie nearest to every consensus.
+    counter = CountVectorizer(binary=True, dtype=np.float64, token_pattern=r"\w+|^\W+$")
     return sparse.csr_array(normalize(counter.fit_transform(texts))), counter.get_feature_names_out()
 
 

@@ -53,7 +53,7 @@ def _consensus(corpus: datasets.Dataset, options: Namespace, **settings: Any) ->
         print(f"The consensus of {found.events:,} events in the {found.window} before {found.time}")
         print(f"Most typical: {one_line(found.typical, 100)}\nMost aligned: {one_line(found.leading, 100)}")
         if found.rising:
-            print(f"Rising: {' '.join(found.rising)}\nFalling: {' '.join(found.falling)}")
+            print("Rising:", *map(one_line, found.rising), "\nFalling:", *map(one_line, found.falling))
         if len(table := found.claims.set_index("text")):
             table = table.assign(farther_than=table.farther_than.map("{:.0%}".format))
             print_table("Distance from it, and alignment with its motion", table, ".3f")
