@@ -5,7 +5,6 @@ import os
 import sys
 from importlib import import_module
 
-from .allocator import keep_freed_memory
 from .options import build_parser
 
 TRAINING_COMMANDS = ("demo", "train", "compare")
@@ -17,7 +16,8 @@ def main(argv: list[str] | None = None) -> None:
     if rest and options.command not in TRAINING_COMMANDS:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.training_flags = rest
-    keep_freed_memory()
+    # Read when torch loads. Without huge pages, a CPU spends much of each step faulting in large tensors' memory.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
     logger, handler = logging.getLogger("hf_timestamp"), logging.StreamHandler()
     logger.addHandler(handler)

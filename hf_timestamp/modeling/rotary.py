@@ -79,12 +79,15 @@ class SwapRope:
         own = args[self.position] if by_position else kwargs.get("position_embeddings")
         if own is None or timed is None:  # a layer without RoPE
             return args, kwargs
-        if _is_reentrant(layer) and (timed if isinstance(timed, Tensor) else timed[0]).requires_grad:
+        ours, theirs = (timed, own) if isinstance(own, Tensor) else (timed[0], own[0])
+        if ours.requires_grad and _is_reentrant(layer):
             raise ValueError("Reentrant checkpointing cannot train learned angles. Pass use_reentrant=False.")
-        timed = timed.to(own) if isinstance(own, Tensor) else (timed[0].to(own[0]), timed[1].to(own[1]))
+        if ours.dtype != theirs.dtype or ours.device != theirs.device:
+            timed = timed.to(own) if isinstance(own, Tensor) else (timed[0].to(theirs), timed[1].to(theirs))
         if by_position:
             return (*args[: self.position], timed, *args[self.position + 1 :]), kwargs
-        return args, {**kwargs, "position_embeddings": timed}
+        kwargs["position_embeddings"] = timed
+        return args, kwargs
 
 
 def hook_layers(decoder: Any) -> None:

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hf_timestamp.cli.allocator import keep_freed_memory
 from hf_timestamp.cli.main import main
 
-from .timing import in_fresh_process, peak_mb, seconds
+from .timing import in_fresh_process, peak_mb, seconds, use_huge_pages
 
 TOKENS = 200
 FUNCTIONS = ("conversion", "period search", "loading", "processor")
@@ -68,7 +67,7 @@ def _task(options: Namespace, name: str, folder: Path, scale: int) -> Callable[[
 
 def _measure(options: Namespace, name: str, folder: Path) -> dict[str, float]:
     """The first call of a command pays for its imports, so the small input runs once more than the large."""
-    keep_freed_memory()
+    use_huge_pages()
     found = {}
     for scale, title in ((1, "small s"), (10, "large s")):
         task, repeats = _task(options, name, folder, scale), 1 if name in COMMANDS else options.repeats

@@ -1,6 +1,8 @@
 """Clocks, fresh processes and peak memory. It imports no torch, so that a child can set its allocator first."""
 
+import ctypes
 import os
+import platform
 import resource
 import sys
 import time
@@ -40,6 +42,18 @@ def peak_mb() -> float:
     if (status := Path("/proc/self/status")).exists():  # on Linux, getrusage would count the parent's peak too
         return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def use_huge_pages() -> None:
+    """What our command does for itself, before torch loads."""
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing large blocks back, which speeds up a step that builds all the logits."""
+    if platform.libc_ver()[0] == "glibc":
+        for threshold in (-1, -3):  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
+            ctypes.CDLL(None).mallopt(threshold, 2**30)
 
 
 def _quietly() -> None:

@@ -10,10 +10,9 @@ from unittest.mock import patch
 import numpy as np
 import pandas as pd
 
-from hf_timestamp.cli.allocator import keep_freed_memory
 from hf_timestamp.cli.main import main
 
-from .timing import in_fresh_process, in_turn, now, peak_mb
+from .timing import in_fresh_process, in_turn, keep_freed_memory, now, peak_mb, use_huge_pages
 
 CONTEXT = 512
 SETUPS = (
@@ -84,6 +83,8 @@ def _rival(options: Namespace, folder: str, setup: str, texts: list[str], tokeni
 def _speed(options: Namespace, setup: str) -> tuple[float, float]:
     """Tokens of real text a second, from the second step on, and the peak memory. Runs in a fresh process."""
     if setup.startswith("ours") or "tuned" in setup:
+        use_huge_pages()
+    if "tuned" in setup:
         keep_freed_memory()
     import transformers
 
