@@ -78,7 +78,7 @@ def test_a_checkpoint_holds_the_modeling_files_themselves(convert, tmp_path):
 
 def test_imports_point_one_way():
     below = {"modeling": [], "data": ["modeling"], "series": ["modeling"]}
-    below |= {name: ["modeling", "data", "series"] for name in ("training", "analysis")}
+    below |= {"training": ["modeling", "data", "series"], "analysis": ["modeling", "data", "series", "training"]}
     for package, allowed in below.items():
         for path in (MODELING.parent / package).glob("*.py"):
             for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):

@@ -49,7 +49,7 @@ def stand_ins(tmp_path_factory):
         "election_date": times.groupby(frame.index // 6).transform("max"),
         "error": noise[2],
     }
-    events.assign(margin_poll=noise[0], margin_actual=noise[1], **races).to_parquet(folder / "polls.parquet")
+    events.assign(margin_poll=noise[0], margin_actual=noise[1, frame.index // 6], **races).to_parquet(folder / "polls.parquet")
     facts = {"text": "It is " + text, "timestamp": times, "query": "It is _X_.", "answer": text}
     pd.DataFrame(facts).to_parquet(folder / "officeholders.parquet")
     pd.DataFrame({"date": times, "units": noise[0]}).to_csv(folder / "sales.csv")
