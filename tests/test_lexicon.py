@@ -9,7 +9,7 @@ from test_training import arguments, trainer_for
 from transformers import AutoModelForCausalLM
 
 from hf_timestamp import UNKNOWN_TIME, TimelineDataset, TimestampForEventLabels, add_timestamps, load_corpus
-from hf_timestamp.training import loss
+from hf_timestamp.training import loss, vocabulary
 from hf_timestamp.training.scoring import score_contexts
 from hf_timestamp.training.vocabulary import Sampling
 
@@ -143,7 +143,8 @@ def sampled_steps(model, processor, corpus, folder, sampled_tokens, **settings):
     return torch.tensor([[log["loss"], log["grad_norm"]] for log in trainer.state.log_history[:-1]])
 
 
-def test_sampled_steps_follow_the_plain_ones_however_the_batch_is_split(convert, corpus, tmp_path):
+def test_sampled_steps_follow_the_plain_ones_however_the_batch_is_split(convert, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(vocabulary, "GROUP_TOKENS", 70)
     plain, everything, sampled = (sampled_steps(*convert(corpus=corpus), corpus, tmp_path, n) for n in (0, 10**6, 100))
     split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
     close(sampled_steps(*convert(corpus=corpus), corpus, tmp_path, 100, **split), sampled, 1e-3)
@@ -152,12 +153,10 @@ def test_sampled_steps_follow_the_plain_ones_however_the_batch_is_split(convert,
 
 
 @pytest.mark.parametrize(
-    ("family", "vocabulary", "expected"), [("llama", 20_000, 4096), ("llama", 259, 0), ("cohere", 20_000, 0)]
+    ("family", "size", "expected"), [("llama", 40_000, 8192), ("llama", 259, 0), ("cohere", 40_000, 0)]
 )
-def test_the_commands_sample_only_where_a_plain_head_is_most_of_the_work(
-    corpus, tmp_path, family, vocabulary, expected
-):
-    save_backbone(family, tmp_path, vocab_size=vocabulary)
+def test_the_commands_sample_only_where_a_plain_head_is_most_of_the_work(corpus, tmp_path, family, size, expected):
+    save_backbone(family, tmp_path, vocab_size=size)
     trainer = trainer_for(*add_timestamps(tmp_path, corpus=corpus), corpus, arguments(tmp_path), sampled_tokens=None)
     assert trainer.sampled_tokens == expected
 

@@ -23,7 +23,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob(
 CAUSAL = ("EleutherAI/pythia-14m", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
 SHORT = "--max-steps 2 --context-length 32 --max-eval-contexts 4 --per-device-train-batch-size 2".split()
 
-QUICK = "--compile no --seconds 0 --repeats 1 --steps 1 --events 150 --tokens 8 --batch-size 2".split()
+QUICK = "--compile no --seconds 0 --repeats 1 --steps 1 --events 150 --tokens 8 --batch-size 2 --seeds 0".split()
 
 
 def blocks(page):
@@ -49,7 +49,9 @@ def stand_ins(tmp_path_factory):
         "election_date": times.groupby(frame.index // 6).transform("max"),
         "error": noise[2],
     }
-    events.assign(margin_poll=noise[0], margin_actual=noise[1, frame.index // 6], **races).to_parquet(folder / "polls.parquet")
+    events.assign(margin_poll=noise[0], margin_actual=noise[1, frame.index // 6], **races).to_parquet(
+        folder / "polls.parquet"
+    )
     facts = {"text": "It is " + text, "timestamp": times, "query": "It is _X_.", "answer": text}
     pd.DataFrame(facts).to_parquet(folder / "officeholders.parquet")
     pd.DataFrame({"date": times, "units": noise[0]}).to_csv(folder / "sales.csv")

@@ -11,7 +11,7 @@ from .train import train
 
 PROMPT = "The greatest danger to our nation is"
 YEARS = ("1800", "1863", "1942", "2020")
-RECIPE = {"context_length": 128, "heldout_fraction": 0.1, "future_fraction": 0.0}
+RECIPE = {"context_length": 128, "sampled_tokens": 4096, "heldout_fraction": 0.1, "future_fraction": 0.0}
 TRAINING = {"max_steps": 350, "save_steps": 100, "logging_steps": 25}
 
 

@@ -54,7 +54,7 @@ def _run(
     lora = "train a LoRA adapter, of rank 16 unless one is given, and the time channel"
     _add(group, "lora", lora, nargs="?", type=int, const=16, dest="lora_rank", metavar="RANK")
     _add(group, "freeze-backbone", "train the time channel alone", action="store_true")
-    sampled = "train on a sample of the vocabulary; 0 for all of it (default: 4096 for a small model on a CPU, else 0)"
+    sampled = "train on a sample of the vocabulary; 0 for all of it (default: 8192 for a small model on a CPU, else 0)"
     _add(group, "sampled-tokens", sampled, type=int, metavar="N")
     scored = f"contexts scored in each split (default: {'about 25,000 tokens of them' if single else 200})"
     _add(group, "max-eval-contexts", scored, type=int, default=None if single else 200, metavar="N")

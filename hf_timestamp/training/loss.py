@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .vocabulary import Sampling
+from .vocabulary import Sampling, groups
 
 # On a CPU, a tile of logits stays in the core's cache between the product that makes it and the steps that use it.
 CPU_TILE, DEVICE_TILE = (512, 512), (2048, 32768)
@@ -117,12 +117,16 @@ def head_loss(
         sampling: Runs each softmax over a sample of the vocabulary.
     """
     hidden, targets = _scored(hidden, labels)
-    sample: list[Tensor] = []
-    if sampling is not None and len(targets):
-        tokens, *sample = sampling.draw(hidden, weight, targets, labels[:, 1:] != -100)
-        weight, targets = weight.index_select(0, tokens), torch.searchsorted(tokens, targets)
-        bias = None if bias is None else bias[tokens]
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
     with torch.autocast(kind, enabled=False):
-        return _TiledLoss.apply(hidden.to(dtype), weight.to(dtype), bias, targets, *sample)
+        if sampling is None or not len(targets):
+            return _TiledLoss.apply(hidden.to(dtype), weight.to(dtype), bias, targets)
+        tokens, corrections, examples = sampling.draw(hidden, weight, targets, labels[:, 1:] != -100)
+        drawn, losses = weight.index_select(0, tokens).to(dtype), []
+        for rows, own, columns in groups(corrections, examples):
+            head = drawn.index_select(0, columns), None if bias is None else bias[tokens[columns]]
+            sample = corrections[own][:, columns], examples[rows] - own.start
+            wanted = torch.searchsorted(tokens[columns], targets[rows])
+            losses.append(_TiledLoss.apply(hidden[rows].to(dtype), *head, wanted, *sample))
+        return torch.stack(losses).sum()

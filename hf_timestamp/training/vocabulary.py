@@ -1,12 +1,14 @@
 """The sampled softmax: which tokens of the vocabulary stand in for all of it in a training step."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
-DEFAULT_SAMPLE, LEFT_OUT = 4096, -1e4
+DEFAULT_SAMPLE, GROUP_TOKENS, LEFT_OUT = 8192, 256, -1e4
 
 
 def default_sample(model: Any) -> int:
@@ -55,3 +57,12 @@ class Sampling:
         tokens = (throws < chances.amax(0)).nonzero()[:, 0]
         chances = chances[:, tokens]
         return tokens, torch.where(throws[tokens] < chances, -chances.log(), LEFT_OUT), examples
+
+
+def groups(corrections: Tensor, examples: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Runs of examples that share one product: their targets, their numbers, and the columns that any of them takes."""
+    starts = [0, *examples.bincount().cumsum(0).tolist()]
+    for _, run in groupby(range(len(corrections)), lambda number: starts[number] // GROUP_TOKENS):
+        numbers = list(run)
+        own = slice(numbers[0], numbers[-1] + 1)
+        yield slice(starts[own.start], starts[own.stop]), own, (corrections[own] > LEFT_OUT).any(0).nonzero()[:, 0]
