@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=10, help="training: how long each run is timed")
     parser.add_argument("--steps", type=int, default=60, help="losses: the length of each run")
     parser.add_argument("--seeds", type=int, nargs="+", default=[42], help="losses: one run for each")
-    parser.add_argument("--events", type=int, default=500, help="interfaces: the size of the small corpus")
+    parser.add_argument("--events", type=int, default=200, help="interfaces: the size of the small corpus")
     options = parser.parse_args()
     options.columns = {role: getattr(options, f"{role}_column") for role in ("text", "time", "source")}
     with tempfile.TemporaryDirectory() as folder:

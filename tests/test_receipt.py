@@ -75,6 +75,8 @@ def test_later_events_are_not_read_and_the_latest_are_kept(convert, caplog):
     receipt = source_receipt(model, processor, timeline(), "q", "2002", context_length=7)
     assert list(receipt.sources.index) == ["bo"]
     assert "1 are after the query, and 1 do not fit" in caplog.text
+    assert source_receipt(model, processor, timeline(), "q", "2001", context_length=6).sources.tokens.item() == 2
+    assert "only its last 2 fit" in caplog.text
     with pytest.raises(ValueError, match="every event is later"):
         source_receipt(model, processor, timeline(), "q", "2000")
     with pytest.raises(ValueError, match="--source-column"):

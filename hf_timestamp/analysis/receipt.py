@@ -58,7 +58,10 @@ def _latest_events(timeline: datasets.Dataset, processor: TimestampProcessor, ti
             break
         tokens.append(ids)
     if not tokens:
-        raise ValueError(f"The latest event has {used:,} tokens, and the context has room for {max(room, 0):,}.")
+        if room < 2:
+            raise ValueError("The query leaves no room in the context for any event. Shorten it, or raise the length.")
+        logger.warning(f"The latest event has {len(ids):,} tokens, and only its last {room - 1:,} fit.")
+        tokens = [ids[1 - room :]]
     if len(tokens) < len(times):
         later, older = len(times) - len(rows), len(rows) - len(tokens)
         logger.warning(f"Reading {len(tokens):,} events: {later:,} are after the query, and {older:,} do not fit.")
