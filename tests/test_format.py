@@ -1,7 +1,8 @@
-"""A checkpoint and an adapter of format version 1 must give these logits in every later release.
+"""A checkpoint of format version 1 must give these outputs in every later release.
 
-format_1.json holds their JSON files and their tensors' names and shapes. The values come from a formula, so no weights
-are kept. Never write that file again: a change that breaks this test needs a new format version and a migration.
+format_1.json (the causal model and its adapter) and format_1_others.json (every other kind of model) hold each folder's
+JSON files and its tensors' names and shapes. The values come from a formula, so no weights are kept. Never write those
+files again: a change that breaks this test needs a new format version and a migration.
 """
 
 import json
@@ -13,24 +14,30 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import byte_tokenizer, close
+import transformers
+from helpers import byte_tokenizer, close, us
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoProcessor
 
-PINNED = Path(__file__).with_name("format_1.json")
+import hf_timestamp.modeling  # noqa: F401  registers the Auto classes
+
+CAUSAL, OTHERS = (
+    json.loads(Path(__file__).with_name(name).read_text()) for name in ("format_1.json", "format_1_others.json")
+)
 CALL = {"text": [["ab", "x", "yz", "c"]], "timestamps": [["2003-04-05T06:07", None, "2018", "2027"]]}
 CALL |= {"sources": [["ann", "bo", None, "dee"]], "return_tensors": "pt"}
+SERIES_TIMES = torch.tensor([[us(time) for time in ("2000-03-01", "2001-07-04T12:00", "2003-11-30")]])
 
 
 def fixed(name, shape):
     steps = torch.arange(math.prod(shape)).view(shape)
     if name.endswith("tokens"):
-        return 3 * steps
+        return steps if len(steps) == 2 else 3 * steps  # a lexicon of two holds the event labels
     return (0.3 * torch.sin(steps.double() ** 2 + zlib.crc32(name.encode()) % 1000)).float()
 
 
-def build(pinned, root):
-    for kind, files in pinned["folders"].items():
+def build(folders, root):
+    for kind, files in folders.items():
         byte_tokenizer(bos=False).save_pretrained(root / kind)
         for name, content in files.items():
             if name.endswith(".safetensors"):
@@ -39,17 +46,40 @@ def build(pinned, root):
                 (root / kind / name).write_text(json.dumps(content).replace("ROOT", root.as_posix()))
 
 
-def logits(folder):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+def load(folder):
+    config = json.loads((folder / "config.json").read_text())
+    auto = next(name for name, path in config["auto_map"].items() if path.endswith(config["architectures"][0]))
+    model, report = getattr(transformers, auto).from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
-    return model(**AutoProcessor.from_pretrained(folder)(**CALL)).logits[0, :, :4]
+    return model
+
+
+@torch.no_grad()
+def outputs(folder):
+    model = load(folder)
+    if model.config.model_type == "hf_timestamp_forecast":
+        values = torch.tensor([[0.5, -1.0, 2.0]])
+        return model(values, SERIES_TIMES, torch.tensor([us("2012-02-02")])).prediction
+    if model.config.model_type == "hf_timestamp_trust":
+        return model(fixed("values", (1, 3, 2)), SERIES_TIMES).weights
+    return model(**AutoProcessor.from_pretrained(folder)(**CALL))[0][0, ..., :4]
 
 
 @pytest.mark.parametrize("kind", ["checkpoint", "adapter"])
 def test_format_1_gives_its_pinned_logits(tmp_path, kind):
-    pinned = json.loads(PINNED.read_text())
-    build(pinned, tmp_path)
-    close(logits(tmp_path / kind), torch.tensor(pinned["logits"][kind]))
+    build(CAUSAL["folders"], tmp_path)
+    close(outputs(tmp_path / kind), torch.tensor(CAUSAL["logits"][kind]))
+
+
+@pytest.mark.parametrize("kind", OTHERS["folders"])
+def test_every_other_kind_of_format_1_gives_its_pinned_outputs_and_saves_again(tmp_path, kind):
+    build({kind: OTHERS["folders"][kind]}, tmp_path)
+    expected = torch.tensor(OTHERS["outputs"][kind])
+    close(outputs(tmp_path / kind), expected)
+    load(tmp_path / kind).save_pretrained(tmp_path / "again")
+    if (tmp_path / kind / "processor_config.json").exists():
+        AutoProcessor.from_pretrained(tmp_path / kind).save_pretrained(tmp_path / "again")
+    close(outputs(tmp_path / "again"), expected)
 
 
 def test_a_backbone_from_a_later_transformers_names_that_release(convert, tmp_path):
