@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from .analysis.dating import attribute_text as attribute_text
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from .training.series import fit_forecaster as fit_forecaster
     from .training.series import fit_trust as fit_trust
     from .training.sharding import shard_time_channel as shard_time_channel
+    from .training.trained_times import trained_spans as trained_spans
     from .training.trainer import TimestampTrainer as TimestampTrainer
 
 # Imported on first use, so that `hf-timestamp --help` does not wait for torch.
@@ -83,6 +84,7 @@ _MODULES = {
     "extend_timestamps": "training.growth",
     "push_checkpoint": "training.publishing",
     "shard_time_channel": "training.sharding",
+    "trained_spans": "training.trained_times",
 }
 __all__ = list(_MODULES)
 

@@ -10,6 +10,7 @@ receipt       whether a language model's attention names the reliable source
 trust         one trust run; the last line is JSON with its `accuracy`
 trust-tables  every trust table
 text          the cycle planted in a corpus's wording
+uneven        the dates of commits from a corpus whose early years are nearly empty
 """
 
 import argparse
@@ -20,6 +21,7 @@ from pathlib import Path
 from hf_timestamp.analysis.experiment_backtest import backtest_tables
 from hf_timestamp.analysis.experiment_dating import dating_tables
 from hf_timestamp.analysis.experiment_receipt import receipt_tables
+from hf_timestamp.analysis.experiment_uneven import uneven_tables
 from hf_timestamp.training.experiment_facts import facts_tables
 from hf_timestamp.training.experiment_forecast import forecast_tables
 from hf_timestamp.training.experiment_latest import latest_tables
@@ -38,6 +40,7 @@ TABLES = {
     "forecast": forecast_tables,
     "trust-tables": trust_tables,
     "text": text_tables,
+    "uneven": uneven_tables,
 }
 
 
@@ -55,6 +58,7 @@ def main() -> None:
         tables.add_argument("--workers", type=int, default=os.cpu_count())
     experiments.choices["facts"].add_argument("--data", required=True, help="the officeholders' Parquet file")
     experiments.choices["polls"].add_argument("--data", required=True, help="the polls' Parquet file")
+    experiments.choices["uneven"].add_argument("--data", required=True, help="the commits' Parquet file")
     experiments.choices["latest"].add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     options = parser.parse_args()
     if options.experiment in TABLES:

@@ -8,14 +8,25 @@ from urllib.parse import unquote, urlparse
 
 
 class Hub(ThreadingHTTPServer):
-    """`files` maps a repository to its files' bytes. A commit to a repository named "forbidden" is refused."""
+    """`files` maps a repository to its files' bytes. A commit to a repository named "forbidden" is refused.
+
+    `branches` holds those of (repository, branch) for all but main, and `commits` those of each commit ever served.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.address, self.files, self.private = f"http://127.0.0.1:{self.server_port}", {}, {}
+        self.branches, self.commits = {}, {}
 
-    def head(self, repo):
-        return hashlib.sha1(repr(self.files[repo]).encode()).hexdigest()
+    def at(self, repo, revision):
+        if revision in ("", "main"):
+            return self.files[repo]
+        return self.branches.get((repo, revision), self.commits.get(revision))
+
+    def commit_of(self, files):
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        self.commits[commit] = dict(files)
+        return commit
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -33,15 +44,18 @@ class Handler(BaseHTTPRequestHandler):
 
     def route(self):
         parts = unquote(urlparse(self.path).path).removeprefix("/api/models").strip("/").split("/")
-        return "/".join(parts[:2]), "".join(parts[2:3]), "/".join(parts[4:])
+        return "/".join(parts[:2]), "".join(parts[2:3]), "".join(parts[3:4]), "/".join(parts[4:])
 
     def do_GET(self):
-        repo, action, name = self.route()
-        if (files := self.server.files.get(repo)) is None:
+        hub, (repo, action, revision, name) = self.server, self.route()
+        if repo not in hub.files:
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
-        head = self.server.head(repo)
+        if (files := hub.at(repo, revision)) is None:
+            return self.reply({}, 404, X_Error_Code="RevisionNotFound")
+        head = hub.commit_of(files)
         if action in ("", "revision"):
-            return self.reply({"id": repo, "sha": head, "siblings": [{"rfilename": name} for name in files]})
+            siblings = [{"rfilename": name} for name in files]
+            return self.reply({"id": repo, "sha": head, "private": hub.private.get(repo), "siblings": siblings})
         if action == "tree" and not name:
             return self.reply([{"type": "file", "path": n, "size": len(files[n]), "oid": head} for n in files])
         if name not in files:
@@ -51,24 +65,28 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def do_POST(self):
-        hub, (repo, action, _) = self.server, self.route()
+        hub, (repo, action, revision, _) = self.server, self.route()
         body, answer = self.rfile.read(int(self.headers["Content-Length"])), {}
         if self.path == "/api/repos/create":
             request = json.loads(body)
             repo = f"someone/{request['name']}"
             hub.files.setdefault(repo, {})
-            hub.private.setdefault(repo, request.get("private") or request.get("visibility") == "private")
+            hub.private.setdefault(repo, bool(request.get("private")) or request.get("visibility") == "private")
             answer = {"url": f"{hub.address}/{repo}"}
+        elif action == "branch":
+            hub.branches.setdefault((repo, revision), dict(hub.files[repo]))
         elif action == "preupload":
             files = json.loads(body)["files"]
             answer = {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]}
         elif action == "commit":
             if repo.endswith("forbidden"):
                 return self.reply({"error": "No write access"}, 403)
+            files = hub.at(repo, revision)
             for line in map(json.loads, body.splitlines()):
                 if line["key"] == "file":
-                    hub.files[repo][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                    files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
                 elif line["key"] == "deletedFile":
-                    del hub.files[repo][line["value"]["path"]]
-            answer = {"commitUrl": f"{hub.address}/{repo}/commit/{hub.head(repo)}", "commitOid": hub.head(repo)}
+                    del files[line["value"]["path"]]
+            commit = hub.commit_of(files)
+            answer = {"commitUrl": f"{hub.address}/{repo}/commit/{commit}", "commitOid": commit}
         self.reply(answer)

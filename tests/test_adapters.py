@@ -6,14 +6,14 @@ import shutil
 
 import pytest
 import torch
-from helpers import close, gap, posts, shake
-from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from helpers import RANGE, close, gap, posts, save_backbone, shake
+from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from test_checkpoints import CALL
 from test_commands import refusal
 from test_training import arguments, trainer_for
 from transformers import AutoModelForCausalLM
 
-from hf_timestamp import add_timestamps, load_corpus
+from hf_timestamp import add_timestamps, inspect_model, load_corpus
 from hf_timestamp.cli.main import main
 from hf_timestamp.training.loading import load_checkpoint
 
@@ -106,7 +106,7 @@ def test_the_commands_take_an_adapter(backbone, posts_csv, tmp_path, capsys):
     capsys.readouterr()
     main(["evaluate", str(tmp_path / "first"), "--data", posts_csv, "--source-column", "author", "--json"])
     scores = json.loads((tmp_path / "first/results.json").read_text())
-    assert json.loads(capsys.readouterr().out)["future"] == pytest.approx(scores["future"], abs=1e-4)
+    assert json.loads(capsys.readouterr().out)["heldout"] == pytest.approx(scores["heldout"], abs=1e-4)
     main(["inspect", str(tmp_path / "first")])
 
     later = posts().assign(created_at=lambda frame: frame.created_at + (frame.created_at.max() - frame.created_at[0]))
@@ -115,3 +115,67 @@ def test_the_commands_take_an_adapter(backbone, posts_csv, tmp_path, capsys):
     model, processor = load_checkpoint(tmp_path / "second")
     assert processor.sources == ["ann", "bo", "cy", "dee"] and model.time_channel.added_shift.weight.any()
     assert "rank 2" in refusal(capsys, *flags(tmp_path / "first", "third"), "--lora", "4")
+
+
+def saved_adapter(model, folder):
+    model = get_peft_model(model, lora(init_lora_weights=False))
+    shake(model.time_channel.modules_to_save)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def test_an_adapter_refuses_a_local_base_that_has_changed(tmp_path):
+    save_backbone("llama", tmp_path / "base")
+    saved_adapter(add_timestamps(tmp_path / "base", time_range=RANGE)[0], tmp_path / "adapter")
+    save_backbone("llama", tmp_path / "base")  # written again, but the same
+    AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    save_backbone("llama", tmp_path / "base", initializer_range=0.21)
+    with pytest.raises(ValueError, match="have changed since this adapter"):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("change", ["trained", "merged"])
+def test_an_adapter_carries_a_base_that_exists_only_in_memory(convert, tmp_path, change):
+    model, processor = convert()
+    model = shake(model, 0.01) if change == "trained" else saved_adapter(model, tmp_path / "first").merge_and_unload()
+    expected = saved_adapter(model, tmp_path / "adapter")(**processor(**CALL)).logits
+    shutil.move(tmp_path / "adapter", tmp_path / "moved")
+    close(AutoModelForCausalLM.from_pretrained(tmp_path / "moved")(**processor(**CALL)).logits, expected)
+
+
+def test_adapters_that_are_turned_off_and_on_again_keep_time(convert, tmp_path):
+    model, processor = convert()
+    expected = saved_adapter(model, tmp_path)(**processor(**CALL)).logits
+    assert not (tmp_path / "base").exists()
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    loaded.disable_adapters()
+    assert gap(loaded(**processor(**CALL)).logits, expected) > 0.1
+    loaded.enable_adapters()
+    close(loaded(**processor(**CALL)).logits, expected)
+
+
+@pytest.mark.parametrize("format_1", [False, True])
+def test_an_adapter_goes_only_on_a_conversion_with_its_own_range(convert, tmp_path, format_1):
+    model, processor = convert()
+    expected = saved_adapter(model, tmp_path / "adapter")(**processor(**CALL)).logits
+    if format_1:
+        settings = json.loads((path := tmp_path / "adapter/adapter_config.json").read_text())
+        path.write_text(json.dumps(settings | {"auto_mapping": None}))
+    close(PeftModel.from_pretrained(convert()[0], tmp_path / "adapter")(**processor(**CALL)).logits, expected)
+    with pytest.raises(ValueError, match="another origin_us"):
+        PeftModel.from_pretrained(convert(time_range=("1990", "2020"))[0], tmp_path / "adapter")
+    with pytest.raises(ValueError, match="another origin_us"):
+        get_peft_model(convert(time_range=("1990", "2020"))[0], lora()).load_adapter(tmp_path / "adapter", "second")
+
+
+def test_an_adapter_and_a_classifier_can_be_inspected(convert, tmp_path, capsys):
+    adapted = saved_adapter(convert()[0], tmp_path / "adapter")
+    found, merged = inspect_model(adapted), inspect_model(adapted.merge_and_unload())
+    assert (found.periods, found.lambda_, found.added_parameters) == (
+        merged.periods,
+        merged.lambda_,
+        merged.added_parameters,
+    )
+    convert(task="text-classification")[0].save_pretrained(tmp_path / "classifier")
+    main(["inspect", str(tmp_path / "classifier")])
+    assert "Periods of the embedding" in capsys.readouterr().out

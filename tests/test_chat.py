@@ -97,11 +97,12 @@ def test_trl_trains_time_under_lora_on_chats(convert, tmp_path):
     assert [name for name, weight in trained.named_parameters() if torch.equal(weight, before[name])] == []
 
 
-def test_trl_without_our_collator_fails_loudly(convert, tmp_path):
-    model, processor = convert()
+@pytest.mark.parametrize(("mode", "missing"), [("both", "timestamps"), ("ordinal", "source_ids")])
+def test_trl_without_our_collator_fails_loudly(convert, tmp_path, mode, missing):
+    model, processor = convert(mode)
     args = SFTConfig(str(tmp_path), use_cpu=True, bf16=False, max_steps=1)
     texts = datasets.Dataset.from_dict({"text": ["some text"]})
-    with pytest.raises(ValueError, match="no `timestamps`"):
+    with pytest.raises(ValueError, match=f"no `{missing}`"):
         SFTTrainer(model=model, args=args, train_dataset=texts, processing_class=processor.tokenizer).train()
 
 

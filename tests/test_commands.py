@@ -62,7 +62,20 @@ def test_nothing_from_the_future_reaches_the_model(flags, tmp_path, capsys):
     frame = posts()
     frame.loc[230:, "author"] = "newcomer"
     frame.to_json(tmp_path / "posts.jsonl", orient="records", lines=True, date_format="iso")
-    main(["train", *flags(tmp_path / "run", "--data", str(tmp_path / "posts.jsonl"), "--max-steps", "1")])
+    main(
+        [
+            "train",
+            *flags(
+                tmp_path / "run",
+                "--data",
+                str(tmp_path / "posts.jsonl"),
+                "--max-steps",
+                "1",
+                "--future-fraction",
+                "0.05",
+            ),
+        ]
+    )
     config = json.loads((tmp_path / "run/config.json").read_text())
     assert config["origin_us"] + config["range_us"] == us(frame.created_at[227])
     assert json.loads((tmp_path / "run/processor_config.json").read_text())["sources"] == ["ann", "bo", "cy"]
@@ -84,7 +97,7 @@ def test_evaluate_scores_only_what_was_not_trained_on(trained, posts_csv, capsys
 
 def test_evaluate_knows_its_training_corpus_without_the_source_column(trained, posts_csv, capsys):
     main(["evaluate", str(trained), "--data", posts_csv, "--json"])
-    assert list(json.loads(capsys.readouterr().out)) == ["heldout", "future"]
+    assert list(json.loads(capsys.readouterr().out)) == ["heldout"]
 
 
 @pytest.mark.parametrize("more", [[], ["--num-beams", "2"], ["--reply-source", "bo"]])
@@ -153,7 +166,7 @@ def test_two_processes_give_the_single_process_loss(flags, tmp_path):
     assert (tmp_path / "two/checkpoint-5/rng_state_1.pth").exists()  # there really was a second process
     assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), abs=1e-4)
     one, two = (json.loads((tmp_path / name / "results.json").read_text()) for name in ("one", "two"))
-    assert two["future"] == pytest.approx(one["future"], abs=1e-3)
+    assert two["heldout"] == pytest.approx(one["heldout"], abs=1e-3)
 
 
 def test_the_demo_runs(backbone, tmp_path, capsys, monkeypatch):

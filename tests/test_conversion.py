@@ -87,11 +87,19 @@ def test_range_and_sources_come_from_the_corpus(backbone):
 
 @pytest.mark.parametrize(
     ("step", "count", "days"),
-    [("7h", 4000, [1, 7, 365]), ("7h", 200, [1, 7]), ("1D", 1000, [7, 365]), ("7D", 200, [365]), ("1s", 100, [])],
+    [("7h", 4000, [1, 7, 365]), ("7h", 200, [1, 7]), ("1D", 1000, [7, 365]), ("7D", 200, [365]), ("1s", 100, [])]
+    + [("367D", 200, [])],  # one a year, on any weekday
 )
 def test_default_cycles_are_those_that_the_corpus_resolves(backbone, step, count, days):
     corpus = load_corpus(pd.DataFrame({"text": "a", "time": pd.date_range("2020", periods=count, freq=step)}))
     assert [int(s // 86_400) for s in add_timestamps(backbone(), corpus=corpus)[0].config.cycles_seconds] == days
+
+
+def test_drift_is_too_slow_to_stand_in_for_a_cycle(backbone):
+    def turns(**options):
+        return add_timestamps(backbone(), time_range=("2000", "2010"), **options)[0].config.drift_turns
+
+    assert (turns(), turns(cycles=["day"]), turns(drift_turns=9)) == pytest.approx((2.5, 40, 9), rel=0.01)
 
 
 def test_a_single_distinct_time_is_refused(backbone):

@@ -8,6 +8,7 @@ from helpers import close, posts, us
 
 from hf_timestamp import (
     TimestampConfig,
+    add_timestamps,
     attribute_text,
     calibrate_dating,
     count_wording,
@@ -123,8 +124,28 @@ def test_a_corpus_s_counts_place_a_word_that_the_model_has_not_learned(trained):
     alone, sharpened = (date_text(model, processor, "abQJKVWZca", wording=each) for each in (None, wording))
     assert sharpened.probabilities["2003"].sum() > max(2 * alone.probabilities["2003"].sum(), 0.3)
     rest = wording.without(load_corpus(table[rare]), processor)
-    assert (rest.counts != count_wording(load_corpus(table[~rare]), processor).counts).nnz == 0
+    assert (rest.counts.sum(axis=1) == count_wording(load_corpus(table[~rare]), processor).counts.sum(axis=1)).all()
+    assert rest.counts.min() == 0
     assert rest.totals.sum() == table.body[~rare].str.len().sum()
+
+
+@pytest.mark.parametrize("with_counts", [False, True])
+def test_texts_are_dated_where_the_events_are(backbone, with_counts):
+    rng = np.random.default_rng(0)
+    years = np.concatenate([rng.uniform(0, 14, 30), rng.uniform(14, 22, 2000)])
+    words = [" ".join(map(str, rng.normal(300 + 20 * year, 60, 8).astype(int))) for year in years]
+    table = pd.DataFrame(
+        {"text": words, "timestamp": pd.Timestamp("2004", tz="UTC") + pd.to_timedelta(365 * years, "D")}
+    )
+    asked, corpus = table[40::40], load_corpus(table.drop(table.index[40::40]))
+    model, processor = add_timestamps(backbone(), corpus=corpus)
+    wording = count_wording(corpus, processor) if with_counts else None
+    found = pd.DataFrame((vars(date_text(model, processor, text, wording=wording)) for text in asked.text), asked.index)
+    error, by_the_middle = (
+        (guess - asked.timestamp).abs().median() for guess in (found.best, table.timestamp.median())
+    )
+    assert error < by_the_middle * (0.7 if with_counts else 1.05)  # an untrained model alone has only its prior
+    assert asked.timestamp.between(found.low, found.high).mean() > 0.7
 
 
 def test_the_command_prints_a_table_json_and_a_plot(trained, tmp_path, capsys):

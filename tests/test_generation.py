@@ -7,6 +7,7 @@ from test_model import CASES, ROWS, row
 from transformers import AutoModelForCausalLM, TextIteratorStreamer
 
 from hf_timestamp import load_corpus
+from hf_timestamp.modeling.injection import CACHE
 
 SETTINGS = {"max_new_tokens": 6, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
 
@@ -116,3 +117,29 @@ def test_right_padding_is_refused(convert):
     model, processor = convert()
     with pytest.raises(ValueError, match='padding_side="left"'):
         model.generate(**processor(**ROWS, padding_side="right", return_tensors="pt"), max_new_tokens=2)
+
+
+@pytest.mark.parametrize(("uncached_ids", "uncached_times"), [(True, True), (True, False), (False, True)])
+def test_a_cached_prefix_may_be_left_out_of_the_tokens_and_of_the_times(convert, uncached_ids, uncached_times):
+    model, processor = convert()
+    inputs = processor([["ab", "cde", "fg"]], [["2001", "2009", "2018"]], [["ann", "bo", "ann"]], return_tensors="pt")
+    settings = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(**inputs, **settings).logits
+
+    def call(first_time):
+        cache = model(**{name: values[:, :3] for name, values in inputs.items()}, use_cache=True)[CACHE]
+        given = {name: inputs[name][:, first_time:] for name in ("timestamps", "source_ids")}
+        given |= {"input_ids": inputs.input_ids[:, 3 * uncached_ids :], "attention_mask": inputs.attention_mask}
+        return model.generate(**given, **{CACHE: cache}, **settings).logits
+
+    close(call(3 * uncached_times), expected)
+    with pytest.raises(ValueError, match="3 are cached"):
+        call(5)
+
+
+def test_generating_past_the_last_position_says_so(convert):
+    model, processor = convert("embedding", "gpt2")
+    inputs = processor("a" * 1020, "2010", return_tensors="pt")
+    assert model.generate(**inputs, min_new_tokens=5, max_new_tokens=5).shape[1] == 1025
+    with pytest.raises(ValueError, match="only 1,024 positions"):
+        model.generate(**inputs, min_new_tokens=6, max_new_tokens=6)

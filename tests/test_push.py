@@ -1,6 +1,8 @@
 """Pushes and loads through the real huggingface_hub client, in fresh processes, against a loopback mock."""
 
+import copy
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import close, gap, posts
+from helpers import close, gap, posts, save_backbone
 from hub_mock import Hub
 from huggingface_hub import ModelCard
 from transformers import AutoModel
@@ -21,7 +23,7 @@ from hf_timestamp.training.loading import load_checkpoint
 TOKEN = "hf_a_secret_for_the_mock"
 # Each repository, and the local folder that it must equal.
 PUSHED = {"full": "full", "adapter": "adapter", "merged": "local-adapter", "public": "full", "method": "full"}
-PUSHED["saved"] = "adapter"
+PUSHED |= {"saved": "adapter", "merged-on-request": "adapter"}
 PUSH = """
 import contextlib, pathlib, sys, transformers
 from hf_timestamp.cli.main import main
@@ -41,7 +43,12 @@ main(["push", "full", "someone/public", "--public"])
 transformers.AutoModelForCausalLM.from_pretrained("full").push_to_hub("someone/method")
 transformers.AutoModelForCausalLM.from_pretrained("adapter").save_pretrained("saved", push_to_hub=True)
 for name in ("trust", "forecast"):
-    transformers.AutoModel.from_pretrained(f"./{name}").push_to_hub(f"someone/{name}", private=True)
+    transformers.AutoModel.from_pretrained(f"./{name}").push_to_hub(f"someone/{name}")
+transformers.AutoModel.from_pretrained("./trust").save_pretrained("trust-saved", push_to_hub=True)
+transformers.AutoConfig.from_pretrained("./trust").push_to_hub("someone/trust-config")
+transformers.AutoProcessor.from_pretrained("full").push_to_hub("someone/processor")
+main(["push", "adapter", "someone/merged-on-request", "--merge"])
+main(["push", "adapter", "someone/branched", "--revision", "trial"])
 with contextlib.suppress(SystemExit):
     train("forbidden", "someone/base", "--push_to_hub")
 """
@@ -122,7 +129,64 @@ def test_a_card_has_the_base_model_its_licence_and_the_scores(pushed):
         card = ModelCard(pushed.hub.files[f"someone/{name}"]["README.md"].decode())
         assert (card.data.base_model, card.data.license) == ("someone/base", "apache-2.0")
         assert (card.data.base_model_relation, card.data.pipeline_tag) == (relation, "text-generation")
-        assert all(part in card.text for part in ("`both`", "| Time range | 2000", "| Future | ", "## Limits"))
+        assert all(part in card.text for part in ("`both`", "| Time range | 2000", "| Held-out spans | ", "## Limits"))
+
+
+def test_a_push_to_a_branch_leaves_main_alone(pushed):
+    assert pushed.hub.files["someone/branched"] == {}
+    assert "adapter_model.safetensors" in pushed.hub.branches["someone/branched", "trial"]
+
+
+REFUSED = """
+import pathlib, pytest, transformers
+from hf_timestamp.cli.main import main
+
+train = "train --model someone/base --data posts.csv --output-dir refused --max-steps 1 --push_to_hub --hub_model_id"
+for command in [
+    "push adapter someone/base",
+    "push adapter someone/full",
+    f"{train} someone/base --lora",
+    "push full someone/public",
+    f"{train} someone/public --hub_private_repo true",
+]:
+    with pytest.raises(SystemExit):
+        main(command.split())
+assert not pathlib.Path("refused").exists()  # nothing was trained
+models = [transformers.AutoModel.from_pretrained(name) for name in ("./trust", "./full")]
+for pusher in (*models, transformers.AutoProcessor.from_pretrained("full")):
+    with pytest.raises(ValueError, match="is public"):
+        pusher.push_to_hub("someone/public")
+"""
+
+
+def test_no_push_replaces_a_model_with_an_adapter_or_publishes_unasked(pushed):
+    before = copy.deepcopy(pushed.hub.files)
+    errors = [line for line in pushed.run(REFUSED, home="author").splitlines() if "hf-timestamp: error" in line]
+    assert ["holds a whole model" in line for line in errors] == [True, True, True, False, False]
+    assert all("--public" in line for line in errors[3:])
+    assert pushed.hub.files == before
+
+
+def test_an_adapter_keeps_to_the_commit_of_its_base(pushed, tmp_path, monkeypatch):
+    save_backbone("gpt_neox", tmp_path, initializer_range=0.5)
+    monkeypatch.setitem(
+        pushed.hub.files["someone/base"], "model.safetensors", (tmp_path / "model.safetensors").read_bytes()
+    )
+    pushed.run(LOAD, "adapter", home="latecomer")
+    model, processor = load_checkpoint(pushed.folder / "local-adapter")
+    expected = model(**processor("abc", "2015", "ann", return_tensors="pt")).logits
+    close(torch.load(pushed.folder / "results.pt")["adapter"], expected)
+
+
+def test_a_push_uploads_the_code_that_the_folder_carries(pushed):
+    folder = Path(shutil.copytree(pushed.folder / "full", pushed.folder / "other-release"))
+    (folder / "rotary.py").rename(folder / "turning.py")
+    for path in folder.glob("*.py"):
+        path.write_text(path.read_text().replace("from .rotary import", "from .turning import"))
+    (folder / "baselines.py").write_text("private notes")  # the installed package has a file of this name
+    pushed.run("import hf_timestamp; hf_timestamp.push_checkpoint('other-release', 'someone/other')", home="author")
+    code = {name for name in pushed.hub.files["someone/other"] if name.endswith(".py")}
+    assert code == {path.name for path in folder.glob("*.py")} - {"notes.py", "baselines.py"}
 
 
 def test_a_failed_push_keeps_the_checkpoint_and_says_how_to_retry(pushed):

@@ -15,7 +15,7 @@ from helpers import CHAT_TEMPLATE, ROOT, SIZES, launch_two, posts, save_backbone
 from test_heads import save_encoder
 from transformers import AutoTokenizer
 
-from hf_timestamp.analysis import experiment_backtest, experiment_receipt
+from hf_timestamp.analysis import experiment_backtest, experiment_receipt, experiment_uneven
 from hf_timestamp.cli.main import main
 from hf_timestamp.training import experiment_facts, experiment_text, experiment_trust, jobs, publishing
 
@@ -90,6 +90,7 @@ def workplace(stand_ins, tmp_path, monkeypatch):
     monkeypatch.setattr(experiment_trust, "trust_run", partial(experiment_trust.trust_run, steps=2))
     monkeypatch.setattr(experiment_backtest, "WINDOW", "2 years")
     monkeypatch.setattr(experiment_receipt, "QUESTIONS", 4)
+    monkeypatch.setattr(experiment_uneven, "THIN_BEFORE", "2005")
     monkeypatch.setattr(billion, "BILLION", SIZES | {"intermediate_size": 8})
     monkeypatch.setattr(interfaces, "TOKENS", 32)
     monkeypatch.setattr(training, "CONTEXT", 32)

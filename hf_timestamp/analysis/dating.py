@@ -14,11 +14,12 @@ from tqdm.auto import tqdm
 from ..modeling.clock import UNKNOWN_TIME
 from ..modeling.processing_timestamp import TimestampProcessor
 from ..modeling.sources import UNKNOWN_SOURCE
+from ..modeling.times import parse_times
 from ..series.table import read_times
 from ..training.evaluation import fit_context
 from .candidates import Candidates
 from .discourse import dated_texts
-from .passages import Passage, continuation, dates, known_source, require_text
+from .passages import Passage, continuation, dates, require_text
 from .wording import Wording
 
 TEMPERATURE = 1.4
@@ -41,10 +42,17 @@ class Dating:
     probabilities: pd.Series
 
 
-def _candidates(model: Any, between: Any, time_format: dict[str, Any]) -> Candidates:
+def _candidates(
+    model: Any, processor: TimestampProcessor, wording: Wording | None = None, between: Any = None, **time_format: Any
+) -> Candidates:
     if model.config.mode == "ordinal":
         raise ValueError('A model in the mode "ordinal" gives a text the same likelihood on every date.')
-    return Candidates.of(model.config, between, **time_format)
+    ends = []
+    if between is not None:
+        if isinstance(between, str) or len(between) != 2:
+            raise ValueError(f"The dates to search between are {between!r}. Give the first time, and then a later one.")
+        ends = parse_times([between], processor.time_format(**time_format)).tolist()
+    return Candidates.of(model.config, ends, () if wording is None else wording.quantiles_us)
 
 
 def _check(level: float = 0.5, temperature: float = 1.0) -> None:
@@ -60,9 +68,9 @@ def _curve(model: Any, passage: Passage, source_id: int, candidates: Candidates,
 
 
 def guesses(candidates: Candidates, curves: Any, temperature: float, level: float) -> np.ndarray:
-    """The low end, best guess and high end (texts, 3), from log-likelihoods (texts, cells) and an even prior."""
+    """The low end, best guess and high end (texts, 3), from log-likelihoods (texts, cells)."""
     shares = (1 - level) / 2, 0.5, (1 + level) / 2
-    return np.array([candidates.quantiles(row, shares) for row in softmax(np.asarray(curves) / temperature, axis=1)])
+    return np.array([candidates.quantiles(row, shares) for row in candidates.probabilities(curves, temperature)])
 
 
 def coverage(bounds: np.ndarray, times: np.ndarray) -> float:
@@ -96,10 +104,11 @@ def date_text(
         temperature: Divides the log-likelihoods. `calibrate_dating` measures the right one for a model.
     """
     _check(level, temperature)
-    candidates, passage = _candidates(model, between, time_format), Passage.of(model, processor, text)
-    curve = _curve(model, passage, known_source(processor, source), candidates, wording)
+    candidates = _candidates(model, processor, wording, between, **time_format)
+    curve = _curve(model, Passage.of(model, processor, text), processor.source_ids([source])[0], candidates, wording)
     low, best, high = dates(guesses(candidates, [curve], temperature, level)[0])
-    return Dating(best, low, high, pd.Series(softmax(curve / temperature), dates(candidates.times), name="probability"))
+    probabilities = candidates.probabilities(curve, temperature)
+    return Dating(best, low, high, pd.Series(probabilities, dates(candidates.times), name="probability"))
 
 
 def calibrate_dating(
@@ -122,7 +131,7 @@ def calibrate_dating(
         passages: How many to date.
     """
     _check(level)
-    candidates, rng = _candidates(model, None, {}), np.random.default_rng(seed)
+    candidates, rng = _candidates(model, processor, wording), np.random.default_rng(seed)
     rows, times = dated_texts(corpus)
     inside = rng.permutation(np.flatnonzero((candidates.edges[0] <= times) & (times <= candidates.edges[-1])))
     if min(len(inside), passages, tokens) < 1:
@@ -156,11 +165,11 @@ def attribute_text(
     if not processor.sources:
         raise ValueError("This model has no sources. Train it with --source-column.")
     names = list(dict.fromkeys(processor.sources if sources is None else sources))
-    ids = processor.source_ids(names)
+    ids = processor.source_names.look_up(names)
     if isinstance(sources, str) or not names or UNKNOWN_SOURCE in ids:
         wrong = sources if isinstance(sources, str) or not names else names[ids.argmin()]
         raise ValueError(f"The sources must be a list of names that the model knows, and {wrong!r} is not.")
-    when = UNKNOWN_TIME if time is None else int(read_times(time, "The time", time_format))
+    when = UNKNOWN_TIME if time is None else int(read_times(time, "The time", time_format, processor.time_defaults))
     scores = softmax(Passage.of(model, processor, text).scores(model, when, ids) / temperature)
     return pd.Series(scores, pd.Index(names, name="source"), name="probability").sort_values(ascending=False)
 
@@ -176,9 +185,9 @@ def phrase_history(
     **time_format: Any,
 ) -> pd.Series:
     """The log-probability, in nats, that `phrase` comes next after `prompt`, at each candidate date."""
-    times = _candidates(model, between, time_format).times
+    times = _candidates(model, processor, between=between, **time_format).times
     given, tokens = continuation(processor, prompt, require_text(phrase, "phrase"))
     passage = Passage(processor, tokens, given, fit_context(model, None))
     return pd.Series(
-        passage.scores(model, times, known_source(processor, source)), dates(times), name="log_probability"
+        passage.scores(model, times, processor.source_ids([source])[0]), dates(times), name="log_probability"
     )

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..data.store import corpus_labels, corpus_times
+from ..data.outliers import usual_range, without_outliers
+from ..data.store import corpus_labels, corpus_times, how_read
 from ..modeling.clock import SECOND_US, UNKNOWN_TIME
 from ..modeling.instants import format_period, format_time
 from ..series.table import read_times
@@ -100,8 +101,10 @@ def consensus_at(
         model, processor: To place texts by a model's hidden states, not by their words.
     """
     claims = [require_text(claim, "claim") for claim in ([claims] if isinstance(claims, str) else claims)]
-    (when,), (rows, times) = read_times(time, "The time", time_format).tolist(), dated_texts(corpus)
-    window_us = max(int((when - times[0]) * HISTORY_SHARE), 1) if window is None else length_us(window)
+    (when,) = read_times(time, "The time", time_format, how_read(corpus)["time_defaults"]).tolist()
+    rows, times = dated_texts(corpus)
+    first = usual_range(times[times < when])[0] if times[0] < when else when
+    window_us = max(int((when - first) * HISTORY_SHARE), 1) if window is None else length_us(window)
     inside, span = slice(*np.searchsorted(times, [when - window_us, when])), format_period(window_us / SECOND_US)
     if len(np.unique(times[inside])) < 2:
         raise ValueError(
@@ -179,6 +182,8 @@ def approaches(corpus: datasets.Dataset, window: Any, until_us: int | None, mode
         rows, times = rows[times <= until_us], times[times <= until_us]
     if not len(rows):
         return pd.Series(dtype=float)
+    usual = without_outliers(times) != UNKNOWN_TIME
+    rows, times = rows[usual], times[usual]
     window_us = max(int(times[-1] - times[0]) // 10, 1) if window is None else length_us(window)
     vectors = _embed(corpus.select_columns("text")[rows]["text"], model, processor)[0]
     return follow_up(vectors, times, corpus_labels(corpus, "source")[1][rows], window_us).approach.set_axis(rows)

@@ -17,6 +17,7 @@ from ..modeling import TimestampConfig, TimestampProcessor
 from ..modeling.clock import CYCLE_SECONDS, SECOND_US
 from ..modeling.sources import UNKNOWN_SOURCE
 from ..training.arms import Arm, Setting, train_arm
+from ..training.fitting import fit_quantiles
 from ..training.jobs import Runner, spread_table
 from ..training.recipe import TRAINING_DEFAULTS, Recipe
 from ..training.scoring import log_likelihoods
@@ -112,7 +113,8 @@ def dating_tables(runner: Runner) -> str:
     best = trials.validation.map(lambda years: np.median(np.abs(years - _years(held["validation"])))).argmin()
     errors, extras = {"TF-IDF": np.abs(trials.test[best] - _years(held["test"]))}, []
     first, last = train.timestamp.astype("int64").iloc[[0, -1]].tolist()
-    candidates = Candidates.of(TimestampConfig(origin_us=first, range_us=last - first))
+    quantiles_us = fit_quantiles(train.timestamp.astype("int64").to_numpy())
+    candidates = Candidates.of(TimestampConfig(origin_us=first, range_us=last - first, quantiles_us=quantiles_us))
     runs = runner.run(dating_run, (({"arm": arm}, {"arm": arm, "seed": 0}) for arm in ARMS)).set_index("arm")
     methods = {arm: runs.loc[arm].to_dict() for arm in ARMS}
     processor = TimestampProcessor(AutoTokenizer.from_pretrained(MODEL))

@@ -10,16 +10,18 @@ from transformers import set_seed
 from ..training.answering import BATCH, COLOURS, MODEL, answered, fit_answers
 from ..training.conversion import add_timestamps
 from ..training.jobs import Runner, spread_table
+from ..training.trainer import TIME_LEARNING_RATE
 from .receipt import source_receipt
 
 SOURCES, QUERY = ["ann", "bo", "cy"], "It is"
 YEARS = {"train": ("2000", "2010"), "validation": ("2010", "2014"), "test": ("2014", "2022")}
-STEPS, QUESTIONS, RATES = 400, 200, (1e-4, 2e-2)
-ARMS: dict[str, dict[str, Any]] = {
-    "time and sources": {"mode": "embedding", "sources": SOURCES, "drift_turns": 1.0},
-    "the same, with the default drift": {"mode": "embedding", "sources": SOURCES},
-    "no time": {"mode": "ordinal", "sources": SOURCES},
-    "no sources": {"mode": "embedding", "drift_turns": 1.0},
+STEPS, QUESTIONS, LEARNING_RATE, FAST_TIME_RATE = 400, 200, 1e-4, 2e-2
+# Each arm's arguments for `add_timestamps`, and its time learning rate.
+ARMS: dict[str, tuple[dict[str, Any], float]] = {
+    "the defaults": ({"sources": SOURCES}, TIME_LEARNING_RATE),
+    "the fast time rate": ({"sources": SOURCES}, FAST_TIME_RATE),
+    "no time": ({"mode": "ordinal", "sources": SOURCES}, FAST_TIME_RATE),
+    "no sources": ({}, FAST_TIME_RATE),
 }
 
 
@@ -49,11 +51,13 @@ def _read(model: Any, processor: Any, scene: dict[str, Any]) -> dict[str, float]
 
 def receipt_run(arm: str, seed: int, steps: int = STEPS) -> dict[str, Any]:
     set_seed(seed)
-    model, processor = add_timestamps(MODEL, time_range=YEARS["train"], start_token=True, **ARMS[arm])
+    conversion, time_rate = ARMS[arm]
+    model, processor = add_timestamps(MODEL, time_range=YEARS["train"], start_token=True, **conversion)
     train = scenes("train", steps * BATCH, seed)
     texts = [[*(f"I say{colour}" for colour in s["said"].values()), QUERY + s["said"][s["expert"]]] for s in train]
     sources = [[*scene["said"], None] for scene in train] if processor.sources else None
-    fit_answers(model, processor, answered(processor, texts, [scene["time"] for scene in train], sources), seed, *RATES)
+    examples = answered(processor, texts, [scene["time"] for scene in train], sources)
+    fit_answers(model, processor, examples, seed, LEARNING_RATE, time_rate)
     return {
         split: pd.DataFrame(_read(model, processor, s) for s in scenes(split, QUESTIONS, seed)).mean().to_dict()
         for split in ("validation", "test")

@@ -1,6 +1,5 @@
 """One text, scored under many times and sources."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +7,8 @@ import numpy as np
 import pandas as pd
 
 from ..modeling.processing_timestamp import Example, TimestampProcessor
-from ..modeling.sources import UNKNOWN_SOURCE
 from ..training.evaluation import fit_context
 from ..training.scoring import log_likelihoods
-
-logger = logging.getLogger(__name__)
 
 TOKENS_AT_ONCE = 65_536
 
@@ -21,14 +17,6 @@ def require_text(text: Any, name: str) -> str:
     if not isinstance(text, str) or not text.strip():
         raise ValueError(f"The {name} is {text!r:.60}. It must be one string, and not an empty one.")
     return text
-
-
-def known_source(processor: TimestampProcessor, name: Any) -> int:
-    """The source's id, with a warning if the model cannot tell it from any other."""
-    number = int(processor.source_ids([name])[0])
-    if name is not None and number == UNKNOWN_SOURCE:
-        logger.warning(f'The model has no embedding for {name!r}, and uses the "unknown" source.')
-    return number
 
 
 def continuation(processor: TimestampProcessor, prompt: str, text: str) -> tuple[list[int], list[int]]:

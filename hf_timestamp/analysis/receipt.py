@@ -91,9 +91,9 @@ def source_receipt(
         other_times: Dates to move the query to, over the same events.
         context_length: By default the backbone's, up to 2,048 tokens.
     """
-    (when,), others = read_times(time, "The query's time", time_format).tolist(), []
+    (when,), others = read_times(time, "The query's time", time_format, processor.time_defaults).tolist(), []
     if len(other_times):
-        others = read_times(other_times, "The query's other times", time_format).tolist()
+        others = read_times(other_times, "The query's other times", time_format, processor.time_defaults).tolist()
     asked: list[int] = []
     scored = processor.tokenize([require_text(query, "query")])[0]
     if answer is not None:

@@ -1,6 +1,7 @@
 """Which periods a trained model uses, and how much."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..modeling import ForecastTransformer, TimestampForCausalLM, TrustTransformer
+from ..modeling import ForecastTransformer, TimestampConfig, TrustTransformer
+from ..modeling.adapters import active_channel
 from ..modeling.angles import SirenAngles
 from ..modeling.encoding import FittedBank, TimeEncoding, spread_times
 from ..modeling.instants import format_period, format_time
@@ -103,7 +105,7 @@ def _response(model: Any, times: Tensor) -> Tensor:
         context = times[:, None] - ages.long().to(times.device)
         return model(torch.zeros(context.shape, device=times.device), context, times).prediction
     sources = torch.arange(len(times), device=times.device)[None] % max(config.num_sources, 1)
-    timing = model.time_channel(times[None], sources, sources < 0, torch.zeros_like(sources))
+    timing = active_channel(model)(times[None], sources, sources < 0, torch.zeros_like(sources))
     return torch.cat([shift for shift in (timing.before, timing.after) if shift is not None], dim=-1)
 
 
@@ -113,22 +115,27 @@ def inspect_model(model: Any) -> Inspection:
     config, training = model.config, model.training
     model.eval()
     times = spread_times(config, PROBE_TIMES).sort().values.to(model.device)
-    if isinstance(model, TimestampForCausalLM):
-        added, encoding, angles = model.time_channel, model.time_channel.encoding, model.time_channel.angles
+    if isinstance(config, TimestampConfig):
+        added = active_channel(model)
+        encoding, angles = added.encoding, added.angles
         name = f"language model, mode {config.mode}" + f", generator {config.generator}" * bool(config.generator)
     else:
         added, encoding, angles = model.time_encoding, model.time_encoding, None
         name = f"{type(model).__name__}, encoding {config.encoding}"
     count = 0 if added is None else sum(parameter.numel() for parameter in added.parameters())
     span = format_time(config.time_range_us[0]), format_time(config.time_range_us[1])
-    found = Inspection(name, span, [], None, None, count, model.num_parameters() - count)
+    # PEFT keeps a copy of the channel for each adapter.
+    others = sum(
+        weight.numel() for key, weight in model.named_parameters() if not re.search(r"time_(channel|encoding)\.", key)
+    )
+    found = Inspection(name, span, [], None, None, count, others)
     if isinstance(encoding, TimeEncoding):
         found.periods += _embedding_periods(encoding, lambda: _response(model, times))
         found.gate_periodic = encoding.periodic_share()
         found.gate_by_time = dict(zip(times.tolist(), encoding.periodic_weights(times).tolist(), strict=True))
     if isinstance(angles, SirenAngles):
         found.periods += _rotation_periods(angles, times)
-        found.lambda_ = model.time_channel.readings()["lambda"]
+        found.lambda_ = added.readings()["lambda"]
     found.periods.sort(key=lambda period: (period.pathway, -period.strength))
     model.train(training)
     return found

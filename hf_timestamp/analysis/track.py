@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from ..data.store import column, corpus_labels, corpus_times
+from ..data.store import column, corpus_labels, corpus_times, how_read
 from ..modeling.clock import UNKNOWN_TIME
 from ..series.table import read_times
 from .discourse import approaches
@@ -50,7 +50,9 @@ def track_record(
     """
     if "source" not in corpus.column_names:
         raise ValueError("A track record needs each event's source. Name its column with --source-column (source=).")
-    until_us = None if time is None else int(read_times(time, "The time", time_format))
+    until_us = (
+        None if time is None else int(read_times(time, "The time", time_format, how_read(corpus)["time_defaults"]))
+    )
     settled = "outcome" in corpus.column_names
     values = _outcomes(corpus, until_us) if settled else approaches(corpus, window, until_us, model, processor)
     names, index = corpus_labels(corpus, "source")

@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow.compute as pc
 from scipy import sparse
 
+from ..data.outliers import without_outliers
 from ..data.store import corpus_times
 from ..data.timelines import tokenize_corpus
 from ..modeling.clock import UNKNOWN_TIME
 from ..modeling.processing_timestamp import TimestampProcessor
-from ..training.fitting import fit_range
+from ..training.fitting import fit_quantiles, fit_range
 from .candidates import CELLS
 
 SLOTS = 2**21 - 9  # a prime. Tokens take the first `SLOTS` rows, and their pairs are hashed into as many again.
@@ -31,19 +32,30 @@ def _features(ids: np.ndarray, events: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 def _count(corpus: datasets.Dataset, processor: TimestampProcessor, edges: np.ndarray) -> Any:
     times, start = corpus_times(corpus), 0
+    counted = (edges[0] <= times) & (times <= edges[-1])
     cells, counts = np.searchsorted(edges[1:-1], times, side="right"), sparse.csc_array((2 * SLOTS, CELLS))
     for chunk in tokenize_corpus(corpus, processor).data.column("input_ids").chunks:
         rows, events = _features(chunk.flatten().to_numpy(), start + pc.list_parent_indices(chunk).to_numpy())
-        counts = counts + sparse.csc_array((1.0 * (times[events] != UNKNOWN_TIME), (rows, cells[events])), counts.shape)
+        counts = counts + sparse.csc_array((1.0 * counted[events], (rows, cells[events])), counts.shape)
         start += len(chunk)
     return counts.tocsr()
 
 
 @dataclass(frozen=True)
 class Wording:
-    """Counts (tokens and pairs, cells) between `edges`. `count_wording` makes one."""
+    """Counts (tokens and pairs, cells) between `edges`. `count_wording` makes one.
+
+    The cells hold equal shares of the events. A thin cell would lack most words and yet say little against a text, so
+    every text would be drawn to it.
+
+    Attributes:
+        centres: The mean time of each cell's events.
+        quantiles_us: Of the events' times, for the prior.
+    """
 
     edges: np.ndarray
+    centres: np.ndarray
+    quantiles_us: list[int]
     counts: Any
     totals: np.ndarray
 
@@ -63,7 +75,8 @@ class Wording:
             rates.append((counts @ near + start * rates[-1]) / (self.totals @ near + start))
         weights = np.where(rows[:, None] < SLOTS, TOKEN_WEIGHTS, PAIR_WEIGHTS)
         curve = weights[:, 0] @ np.log(rates[1] / rates[0]) + weights[:, 1] @ np.log(rates[2] / rates[1])
-        return np.interp(times, (self.edges[:-1] + self.edges[1:]) / 2, curve)
+        filled = self.totals > 0  # equal times share one cell, and leave its neighbours empty
+        return np.interp(times, self.centres[filled], curve[filled])
 
     def sharpen(self, log_likelihoods: Any, tokens: Any, times: np.ndarray) -> np.ndarray:
         return MODEL_WEIGHT * np.asarray(log_likelihoods) + self.evidence(tokens, times)
@@ -71,7 +84,11 @@ class Wording:
 
 def count_wording(corpus: datasets.Dataset, processor: TimestampProcessor) -> Wording:
     """Counts a dated corpus once, for any number of calls to `date_text`."""
-    origin_us, range_us = fit_range(corpus_times(corpus))
-    edges = np.array([origin_us + range_us * cell // CELLS for cell in range(CELLS + 1)])
+    times = corpus_times(corpus)
+    fit_range(times)  # refuses a corpus with fewer than two times
+    times = times[without_outliers(times) != UNKNOWN_TIME]
+    edges = np.quantile(times, np.linspace(0, 1, CELLS + 1), method="lower")
+    cells = np.searchsorted(edges[1:-1], times, side="right")
+    centres = np.bincount(cells, times, CELLS) / np.bincount(cells, minlength=CELLS).clip(min=1)
     counts = _count(corpus, processor, edges)
-    return Wording(edges, counts, counts[:SLOTS].sum(axis=0))
+    return Wording(edges, centres, fit_quantiles(times), counts, counts[:SLOTS].sum(axis=0))

@@ -1,12 +1,17 @@
 """What several commands share."""
 
+import logging
 from argparse import Namespace
 from typing import Any
 
 import datasets
 import pandas as pd
 
+from ..data.columns import MissingColumnError
 from ..data.corpus import load_corpus
+from ..modeling import TimestampProcessor
+
+logger = logging.getLogger(__name__)
 
 
 def given(options: Namespace, *names: str) -> dict[str, Any]:
@@ -17,12 +22,25 @@ def time_format(options: Namespace) -> dict[str, Any]:
     return given(options, "timezone", "date_order", "time_unit", "latest_year")
 
 
-def read_corpus(options: Namespace) -> datasets.Dataset:
+def read_corpus(options: Namespace, processor: TimestampProcessor | None = None) -> datasets.Dataset:
+    """With a trained model's `processor`, what the flags leave open is read as its training file was."""
+    time_defaults = None if processor is None else processor.time_defaults
+    if processor is not None and processor.source_column is not None and options.source_column is None:
+        try:
+            return _read(options, processor.source_column, time_defaults)
+        except MissingColumnError as error:
+            if error.role != "source":
+                raise
+            logger.warning(f"The model's sources came from a column {processor.source_column!r}, which this lacks.")
+    return _read(options, options.source_column, time_defaults)
+
+
+def _read(options: Namespace, source: str | None, time_defaults: dict[str, Any] | None) -> datasets.Dataset:
     return load_corpus(
         options.data,
         text=options.text_column,
         time=options.time_column,
-        source=options.source_column,
+        source=source,
         stream=options.stream_column,
         labels=getattr(options, "label_columns", ()),
         outcome=getattr(options, "outcome_column", None),
@@ -30,6 +48,7 @@ def read_corpus(options: Namespace) -> datasets.Dataset:
         encoding=options.encoding,
         split=options.data_split,
         config=options.data_config,
+        time_defaults=time_defaults,
         **time_format(options),
     )
 

@@ -1,7 +1,7 @@
 """`hf-timestamp compare`."""
 
-import json
 from argparse import Namespace
+from contextlib import nullcontext
 from pathlib import Path
 
 from ..analysis.report import comparison_report
@@ -9,6 +9,8 @@ from ..analysis.tables import comparison_tables
 from ..data.prefix import PREFIX_FORMATS
 from ..training.arms import Setting, plan_arms
 from ..training.compare import Runs, compare, make_splits
+from ..training.output_folder import locked
+from ..training.records import RESULTS_FILE, write_record
 from .common import read_corpus
 from .train import read_recipe, training_arguments
 
@@ -30,10 +32,12 @@ def run(options: Namespace) -> None:
     (folder / "comparison_runs").mkdir(parents=True, exist_ok=True)
     setting = Setting(options.model, splits, recipe, args, options.label_columns, options.max_eval_contexts)
     runs = Runs(setting, folder / "comparison_runs", options.keep_models)
-    results = compare(runs, arms, seeds, options.prefix_formats or PREFIX_FORMATS)
-    if args.process_index == 0:
-        (folder / "results.json").write_text(json.dumps(results, indent=1), encoding="utf-8")
+    with locked(folder) if args.process_index == 0 else nullcontext():
+        results = compare(runs, arms, seeds, options.prefix_formats or PREFIX_FORMATS)
+        if args.process_index:
+            return
+        write_record(folder / RESULTS_FILE, results)
         (folder / "report.html").write_text(comparison_report(results), encoding="utf-8")
-        for title, table in comparison_tables(results).items():
-            print(f"\n{title}\n{table.to_string(index=False)}")
-        print(f"\nThe report is {folder / 'report.html'}")
+    for title, table in comparison_tables(results).items():
+        print(f"\n{title}\n{table.to_string(index=False)}")
+    print(f"\nThe report is {folder / 'report.html'}")

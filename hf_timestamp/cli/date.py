@@ -10,8 +10,8 @@ import pandas as pd
 
 from ..analysis.dating import TEMPERATURE, attribute_text, calibrate_dating, date_text, phrase_history
 from ..analysis.wording import count_wording
-from ..training.finetune import unseen_parts
 from ..training.loading import best_device, load_checkpoint
+from ..training.trained_times import unseen_parts
 from .common import read_corpus, time_format
 from .printing import by_time, plots, print_json, print_table, show_time
 
@@ -42,10 +42,12 @@ def _phrases(model: Any, processor: Any, options: Namespace) -> None:
 
 
 def _calibrate(model: Any, processor: Any, texts: list[str], corpus: Any, wording: Any, options: Namespace) -> float:
-    parts = unseen_parts(options.checkpoint or options.model, corpus)
-    if parts is not None and "heldout" not in parts:
-        raise ValueError("The model was trained on this corpus with none of it held out, so it cannot calibrate.")
-    unseen = parts["heldout"] if parts else corpus
+    unseen = corpus if options.all else unseen_parts(model, corpus).get("heldout")
+    if unseen is None:
+        raise ValueError(
+            "Calibration needs unseen texts from inside the model's range, and all of these are from times that it was "
+            "trained on. If it never saw these texts, add --all."
+        )
     # At most half, so that a passage keeps its neighbours in the counts, as a new text would have them.
     sample = unseen.select(np.random.default_rng(0).permutation(len(unseen))[: min(-(-len(unseen) // 2), 100)])
     tokens, others = int(np.median([len(ids) for ids in processor.tokenize(texts)])), wording.without(sample, processor)
@@ -65,7 +67,7 @@ def run(options: Namespace) -> None:
 
     wording, temperature = None, TEMPERATURE if options.temperature is None else options.temperature
     if options.data is not None:
-        wording = count_wording(corpus := read_corpus(options), processor)
+        wording = count_wording(corpus := read_corpus(options, processor), processor)
         if options.calibrate:
             temperature = _calibrate(model, processor, list(texts.values()), corpus, wording, options)
     settings: dict[str, Any] = {"temperature": temperature} | time_format(options)

@@ -5,7 +5,6 @@ from typing import Any
 
 from transformers import TextStreamer, set_seed
 
-from ..analysis.passages import known_source
 from ..modeling.clock import UNKNOWN_TIME
 from ..modeling.instants import format_time
 from ..training.loading import best_device, load_checkpoint
@@ -16,7 +15,8 @@ def write(model: Any, processor: Any, inputs: Any, seed: int, temperature: float
     """Prints the prompt and its continuation under their time, token by token where the search allows it."""
     set_seed(seed)
     time = int(inputs["timestamps"][0, -1])
-    print(f"[{'time unknown' if time == UNKNOWN_TIME else format_time(time)}] ", end="", flush=True)
+    zone = " UTC" if processor.time_defaults.get("timezone") else ""
+    print(f"[{'time unknown' if time == UNKNOWN_TIME else format_time(time) + zone}] ", end="", flush=True)
     settings |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     streamer = (
         TextStreamer(processor.tokenizer, skip_special_tokens=True) if settings.get("num_beams", 1) == 1 else None
@@ -32,8 +32,6 @@ def run(options: Namespace) -> None:
     model, processor = load_checkpoint(options.checkpoint or options.model)
     if options.time is None and processor.uses_time:
         raise ValueError("This model uses time. Give --time with a date, or --time unknown.")
-    for source in (options.source, options.reply_source) if processor.sources else ():
-        known_source(processor, source)
     model.to(best_device())
     for time in options.time or ["unknown"]:
         events = [(options.prompt, time, options.source)]

@@ -6,12 +6,10 @@ from argparse import Namespace
 from dataclasses import asdict
 
 import pandas as pd
-from transformers import AutoConfig, AutoModel
 
 from ..analysis.plots import plot_inspection
 from ..analysis.spectrum import Inspection, inspect_model
-from ..modeling.series_base import SeriesConfig
-from ..training.loading import load_checkpoint
+from ..training.loading import load_any_model
 
 SHOWN_PERIODS = 10
 
@@ -33,9 +31,7 @@ def _print(found: Inspection) -> None:
 
 
 def run(options: Namespace) -> None:
-    name = options.checkpoint or options.model
-    is_series = isinstance(AutoConfig.from_pretrained(name, trust_remote_code=False), SeriesConfig)
-    found = inspect_model(AutoModel.from_pretrained(name) if is_series else load_checkpoint(name)[0])
+    found = inspect_model(load_any_model(options.checkpoint or options.model))
     if options.json:
         print(json.dumps({key.rstrip("_"): value for key, value in asdict(found).items() if key != "gate_by_time"}))
     else:

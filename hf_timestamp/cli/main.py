@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from importlib import import_module
 
 from .options import build_parser
@@ -23,7 +24,10 @@ def main(argv: list[str] | None = None) -> None:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     try:
-        import_module(f".{options.command}", __package__).run(options)
+        command = import_module(f".{options.command}", __package__)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *place, **more: logger.warning(message)  # without its line of code
+            command.run(options)
     except (ValueError, OSError, FloatingPointError) as error:
         print(f"hf-timestamp: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         raise SystemExit(1) from None

@@ -50,13 +50,16 @@ def _run(
     _add(group, "seed", "(default: 42)", type=int, metavar="N")
     if single:
         _add(group, "resume", "continue the run in the output folder, if there is one", action="store_true")
-        _add(group, "overwrite-output-dir", "replace the run in the output folder", action="store_true")
+        _add(group, "overwrite-output-dir", "replace the folder's run, once the new one is whole", action="store_true")
+        _add(group, "public", "let --push-to-hub publish the model, with its source names", action="store_true")
     lora = "train a LoRA adapter, of rank 16 unless one is given, and the time channel"
     _add(group, "lora", lora, nargs="?", type=int, const=16, dest="lora_rank", metavar="RANK")
     _add(group, "freeze-backbone", "train the time channel alone", action="store_true")
     sampled = "train on a sample of the vocabulary; 0 for all of it (default: 8192 for a small model on a CPU, else 0)"
     _add(group, "sampled-tokens", sampled, type=int, metavar="N")
-    scored = f"contexts scored in each split (default: {'about 25,000 tokens of them' if single else 200})"
+    scored = (
+        f"contexts scored in each split (default: {'all, or 25,000 tokens if a fraction is given' if single else 200})"
+    )
     _add(group, "max-eval-contexts", scored, type=int, default=None if single else 200, metavar="N")
 
     group = parser.add_argument_group("time channel")
@@ -69,7 +72,7 @@ def _run(
         nargs="*",
         metavar="PERIOD",
     )
-    _add(group, "drift-turns", "turns of the fastest drift in the range (default: 40)", type=float, metavar="N")
+    _add(group, "drift-turns", "turns of the fastest drift (default: up to 40, by the cycles)", type=float, metavar="N")
     _add(group, "time-encoding", "the embedding's form (default: fitted)", choices=["fitted", "paper000", "paper002"])
     _add(group, "lexicon-size", "tokens whose logits follow the time (default: 10000)", type=int, metavar="N")
     _add(group, "angles", "the angles' form (default: fitted)", choices=["fitted", "paper003"])
@@ -85,8 +88,9 @@ def _run(
     _add(group, "context-length", "the most tokens in a context", type=int, metavar="N")
     samplings = ["consecutive", "single", "random", "log_uniform"]
     _add(group, "sampling", "which events share a context (default: consecutive)", choices=samplings)
-    _add(group, "heldout-fraction", "the share of events in held-out spans", type=float, metavar="SHARE")
-    _add(group, "future-fraction", "the share of events kept back as the future", type=float, metavar="SHARE")
+    heldout, future = ("about 25,000 tokens, at most 0.05", 0) if single else (0.05, 0.05)
+    _add(group, "heldout-fraction", f"the share in held-out spans (default: {heldout})", type=float, metavar="SHARE")
+    _add(group, "future-fraction", f"the newest share, kept back (default: {future})", type=float, metavar="SHARE")
 
 
 def _output(parser: argparse.ArgumentParser) -> None:
@@ -104,6 +108,7 @@ def _date(parser: argparse.ArgumentParser) -> None:
     _add(parser, "level", "the interval's probability (default: 0.8)", type=float, default=0.8)
     _add(parser, "temperature", "divides the log-likelihoods; higher widens the interval (default: 1.4)", type=float)
     _add(parser, "calibrate", "measure the temperature on 100 passages of --data", action="store_true")
+    _add(parser, "all", "calibrate on any of --data, which the model has never seen", action="store_true")
     _add(parser, "time", "when it was written, to ask only by whom")
     _add(parser, "source", "who wrote it, to ask only when", metavar="NAME")
     _add(parser, "sources", "the writers to consider; no name skips that (default: all)", nargs="*", metavar="NAME")
@@ -185,7 +190,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate = command("evaluate", "score a corpus with its true dates, shuffled dates and no dates")
     checkpoint(evaluate)
     _corpus(evaluate)
-    _add(evaluate, "all", "score every event, even those that the model was trained on", action="store_true")
+    _add(evaluate, "all", "score every event, even from times that the model was trained on", action="store_true")
     _add(evaluate, "context-length", "(default: that of training)", type=int, metavar="N")
     _add(evaluate, "max-eval-contexts", "contexts scored in each split (default: all)", type=int, metavar="N")
     _add(evaluate, "seed", "the seed of the sample and the shuffle (default: 0)", type=int, default=0, metavar="N")
@@ -220,7 +225,7 @@ def build_parser() -> argparse.ArgumentParser:
     push = command("push", "upload a checkpoint's weights, code, processor and card to the Hub")
     push.add_argument("checkpoint", help="a trained model's folder")
     push.add_argument("repo_id", help="the repository, such as someone/my-model")
-    _add(push, "public", "make a new repository public; it lists the source names", action="store_true")
+    _add(push, "public", "push to a public repository; it lists the source names", action="store_true")
     _add(push, "merge", "upload an adapter merged into its base", action="store_true")
     _add(push, "revision", "the branch (default: main)", metavar="NAME")
     return parser

@@ -11,6 +11,7 @@ from transformers import HfArgumentParser, TrainingArguments
 
 from ..modeling import TimestampForCausalLM, TimestampProcessor
 from ..training.finetune import finetune
+from ..training.loading import saved_processor
 from ..training.output_folder import check_folder
 from ..training.recipe import LORA_LEARNING_RATE, TRAINING_DEFAULTS, Recipe
 from .common import given, print_scores, read_corpus
@@ -20,6 +21,8 @@ def training_arguments(options: Namespace, defaults: dict[str, Any]) -> Training
     parser = HfArgumentParser(TrainingArguments, prog=f"hf-timestamp {options.command}", usage="%(prog)s --help")
     if options.lora_rank is not None:
         defaults = defaults | {"learning_rate": LORA_LEARNING_RATE}
+    if getattr(options, "public", False):
+        defaults = defaults | {"hub_private_repo": False}
     parser.set_defaults(**(TRAINING_DEFAULTS | defaults | given(options, "output_dir", "max_steps", "seed")))
     return TrainingArguments(**vars(parser.parse_args(options.training_flags)))
 
@@ -55,4 +58,4 @@ def train(
 
 
 def run(options: Namespace) -> None:
-    train(options, lambda: read_corpus(options), {})
+    train(options, lambda: read_corpus(options, saved_processor(options.model)), {})

@@ -11,7 +11,7 @@ from ..analysis.discourse import consensus_at
 from ..analysis.passages import dates, one_line
 from ..analysis.receipt import source_receipt
 from ..analysis.track import track_record
-from ..training.loading import best_device, load_checkpoint
+from ..training.loading import best_device, load_checkpoint, saved_processor
 from .common import read_corpus, time_format
 from .printing import by_time, plots, print_json, print_table, records, show_time
 
@@ -79,7 +79,7 @@ def run(options: Namespace) -> None:
         raise ValueError("Give --time: the date of the query, the claim or the consensus.")
     if options.query is not None and name is None:
         raise ValueError("A receipt is read from a model. Give a checkpoint before the flags.")
-    corpus, settings = read_corpus(options), time_format(options)
+    corpus, settings = read_corpus(options, saved_processor(name)), time_format(options)
     if name is not None:
         model, processor = load_checkpoint(name)
         settings |= {"model": model.to(best_device()), "processor": processor}

@@ -19,6 +19,14 @@ USUAL_NAMES = {
 }
 
 
+class MissingColumnError(ValueError):
+    """A table lacks the column that was named for a `role`."""
+
+    def __init__(self, message: str, role: str = "") -> None:
+        super().__init__(message)
+        self.role = role
+
+
 def _loose(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()
 
@@ -41,7 +49,8 @@ def find_column(table: Table, sample: dict[str, list[Any]], role: str, wanted: s
 
     found = matches(sample) or matches(table.all_columns())
     if len(found) != 1:
-        raise ValueError(f"{table.name} has no column {wanted!r}. Set {_option(role)} to one of {_listed(sample)}.")
+        message = f"{table.name} has no column {wanted!r}. Set {_option(role)} to one of {_listed(sample)}."
+        raise MissingColumnError(message, role)
     return found[0]
 
 

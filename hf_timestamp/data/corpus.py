@@ -1,5 +1,6 @@
 """`load_corpus`: tables in, events out."""
 
+import json
 import logging
 from bisect import bisect_right
 from collections import Counter
@@ -15,10 +16,12 @@ import pyarrow.compute as pc
 from ..modeling.clock import UNKNOWN_TIME
 from ..modeling.instants import format_time
 from ..modeling.processing_timestamp import MAX_EVENT_CHARACTERS
-from ..modeling.times import TimeError, TimeFormat, is_missing, parse_times
+from ..modeling.source_names import as_name
+from ..modeling.times import TimeError, TimeFormat, parse_times, read_time_column
 from .columns import choose_columns
 from .locations import open_tables
-from .store import TIME_TYPE, Store, corpus_times, open_store
+from .outliers import find_placeholders
+from .store import READING_NOTE, TIME_TYPE, Store, corpus_times, open_store
 from .tables import Table, Values
 
 logger = logging.getLogger(__name__)
@@ -28,7 +31,7 @@ TOTALS = ("total", "totals", "grand total")
 
 
 def _strings(values: Values, table: Table, first_row: int, role: str) -> pa.Array:
-    """Any scalars as strings. An id that pandas made a float, 7.0, is "7" again."""
+    """Any scalars as strings."""
     if not isinstance(values, list):
         if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
             return values.cast(pa.string())
@@ -39,8 +42,7 @@ def _strings(values: Values, table: Table, first_row: int, role: str) -> pa.Arra
             continue
         if isinstance(value, list | dict | bytes | np.ndarray):
             raise ValueError(f"{table.place(first_row + row)}: the {role} is a {type(value).__name__}, not a string.")
-        whole = isinstance(value, float) and value.is_integer()
-        strings[row] = None if is_missing(value) else str(int(value) if whole else value)
+        strings[row] = as_name(value)
     try:
         return pa.array(strings, pa.string())
     except UnicodeEncodeError as error:
@@ -109,7 +111,16 @@ class _Reader:
         return text
 
 
-def _join(store: Store, schema: pa.Schema, columns: dict[str, np.ndarray], last_rows: list[int]) -> datasets.Dataset:
+def _blank_placeholders(times: np.ndarray) -> None:
+    if (placeholders := find_placeholders(times)).any():
+        example = format_time(times[placeholders][0])
+        logger.warning(f"{placeholders.sum():,} of {len(times):,} times are placeholders, such as {example}.")
+        times[placeholders] = UNKNOWN_TIME
+
+
+def _join(
+    store: Store, schema: pa.Schema, columns: dict[str, np.ndarray], last_rows: list[int], description: str
+) -> datasets.Dataset:
     """Copies the stored rows once to add their times, which are known only when the whole column has been seen."""
     counts: Counter[str] = Counter()
     times, schema = columns["timestamp"], schema.insert(1, pa.field("timestamp", TIME_TYPE))
@@ -132,7 +143,7 @@ def _join(store: Store, schema: pa.Schema, columns: dict[str, np.ndarray], last_
             joined.write(batch if keep.all() else batch.filter(keep))
         for what, count in (+counts).items():
             logger.warning(f"{count:,} of {len(times):,} rows {what}.")
-        return joined.finish()
+        return joined.finish(description)
 
 
 def load_corpus(
@@ -149,6 +160,7 @@ def load_corpus(
     date_order: str | None = None,
     time_unit: str | None = None,
     latest_year: int | None = None,
+    time_defaults: dict[str, Any] | None = None,
     encoding: str = "utf-8",
     split: str | None = None,
     config: str | None = None,
@@ -164,13 +176,14 @@ def load_corpus(
         outcome, outcome_time: For `track_record`: how each claim turned out, as a number or a yes or no, and when that
             became known.
         timezone, date_order, time_unit, latest_year: See `TimeFormat`.
+        time_defaults: A trained model's `processor.time_defaults`, to read this file as its training file was read.
         encoding: That of text files.
         split, config: Those of a Hub data set.
 
     Returns:
         The columns `text` and `timestamp` (microseconds, UTC; null if unknown), and any others that are named.
     """
-    form = TimeFormat(timezone, date_order, time_unit, latest_year)
+    form = TimeFormat(timezone, date_order, time_unit, latest_year, time_defaults)
     roles = {"source": source, "stream": stream, "outcome": outcome, "outcome_time": outcome_time}
     names = {role: name for role, name in roles.items() if name is not None}
     wanted = {"text": text, "time": time, **names} | {f"label {number}": name for number, name in enumerate(labels)}
@@ -179,7 +192,8 @@ def load_corpus(
     schema = schema.append(pa.field("labels", pa.list_(pa.int8()))) if labels else schema
     with open_store(schema) as store:
         try:
-            times = {"timestamp": parse_times(reader.time_chunks(store), form)}
+            timestamps, settled = read_time_column(reader.time_chunks(store), form)
+            times = {"timestamp": timestamps}
             if outcome_time is not None:
                 times["outcome_time"] = parse_times((batch["outcome_time"] for batch in store.reread()), form)
         except TimeError as error:
@@ -187,7 +201,11 @@ def load_corpus(
         if not reader.has_text:
             problem = f"no text in its column {reader.wanted['text']!r}" if reader.rows else "no rows"
             raise ValueError(f"{reader.tables[0].name} has {problem}.")
-        corpus = _join(store, schema, times, [row - 1 for row in [*reader.first_rows[1:], reader.rows]])
+        for column in times.values():
+            _blank_placeholders(column)
+        reading = json.dumps({"time_defaults": settled, "source_column": reader.wanted.get("source")})
+        last_rows = [row - 1 for row in [*reader.first_rows[1:], reader.rows]]
+        corpus = _join(store, schema, times, last_rows, READING_NOTE + reading)
     logger.info(f"Read {describe(corpus)}.")
     return corpus
 

@@ -1,11 +1,13 @@
 """Corpora on disk: Arrow files in the `datasets` cache, named by their content and memory-mapped."""
 
 import hashlib
+import json
 import pickle
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import datasets
 import numpy as np
@@ -16,6 +18,8 @@ from .tables import rows_that_fit
 
 TIME_TYPE = pa.timestamp("us", "UTC")
 WINDOW_ROWS = 500_000
+# `datasets` drops a schema's metadata, but carries a description through every filter, map and split.
+READING_NOTE = "hf_timestamp read this corpus with "
 
 
 def _stream_file(path: str) -> Iterator[pa.Table]:
@@ -43,14 +47,15 @@ class Store:
         self.close()
         return _stream_file(str(self.path))
 
-    def finish(self) -> datasets.Dataset:
+    def finish(self, description: str) -> datasets.Dataset:
         self.close()
         with self.path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
         target = self.path.parent.parent / f"{digest}.arrow"
         if not target.exists():
             self.path.replace(target)
-        return datasets.Dataset(datasets.table.MemoryMappedTable.from_file(str(target)), fingerprint=digest)
+        table, info = datasets.table.MemoryMappedTable.from_file(str(target)), datasets.DatasetInfo(description)
+        return datasets.Dataset(table, info, fingerprint=digest)
 
 
 @contextmanager
@@ -61,6 +66,12 @@ def open_store(schema: pa.Schema) -> Iterator[Store]:
         store = Store(Path(scratch), schema)
         with store.sink:
             yield store
+
+
+def how_read(corpus: datasets.Dataset) -> dict[str, Any]:
+    """The `time_defaults` and the `source_column` with which `load_corpus` read a corpus."""
+    notes = [line for line in corpus.info.description.splitlines() if line.startswith(READING_NOTE)]
+    return json.loads(notes[-1].removeprefix(READING_NOTE)) if notes else {"time_defaults": {}, "source_column": None}
 
 
 def windows(corpus: datasets.Dataset) -> Iterator[datasets.Dataset]:

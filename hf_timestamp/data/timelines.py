@@ -30,8 +30,8 @@ def tokenize_corpus(corpus: datasets.Dataset, processor: TimestampProcessor) -> 
 
     tokenizer = processor.tokenizer
     # Pickling a vocabulary token by token takes most of a second, and a fast tokenizer can write itself out.
-    rules = (tokenizer.backend_tokenizer.to_str(), tokenizer.split_special_tokens) if tokenizer.is_fast else tokenizer
-    key = Hasher.hash((corpus._fingerprint, rules))
+    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer
+    key = Hasher.hash((corpus._fingerprint, rules, "special tokens are text"))
     size = max(int(TOKENIZE_BATCH_BYTES / (row_bytes(corpus) + 1)), 2)
     settings = {"batched": True, "batch_size": size, "remove_columns": "text", "desc": "Tokenising"}
     parts = [
@@ -92,7 +92,7 @@ class TimelineDataset(torch.utils.data.Dataset):
         self.source_ids = np.full(len(self.times), UNKNOWN_SOURCE, dtype=np.int32)
         if "source" in corpus.column_names:
             names, index = corpus_labels(corpus, "source")
-            self.source_ids = processor.source_ids([*names, None]).astype(np.int32)[index[self.pieces.event]]
+            self.source_ids = processor.source_names.look_up([*names, None]).astype(np.int32)[index[self.pieces.event]]
         self.labels = None
         if "labels" in corpus.column_names:
             self.labels = pc.list_flatten(column(corpus, "labels")).to_numpy().reshape(len(times), -1)

@@ -1,16 +1,22 @@
 """A checkpoint's model card."""
 
+import hashlib
 import json
 import re
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCardData
+from huggingface_hub import ModelCard, ModelCardData
+from yaml import YAMLError
 
 from .instants import format_period, format_time
 
-MARKER = "<!-- hf_timestamp writes this card again on each save. Delete this line to keep your edits. -->"
-_TEMPLATES = ("[More Information Needed]", "generated_from_trainer")  # of the cards that PEFT and the Trainer write
+SEAL = "<!-- hf_timestamp writes this card again on each save, unless it has been edited. {} -->"
+_SEAL = re.compile(SEAL.format("([0-9a-f]{16})"))
+_FORMAT_1_SEAL = "<!-- hf_timestamp writes this card again on each save. Delete this line to keep your edits. -->"
+# PEFT rewrites these in any card that it finds, just before an adapter is saved.
+_PEFT_FOOTER = re.compile(r"\s*### Framework versions\s+(- PEFT \S+\s*)+\Z")
+_PEFT_FIELDS = ("base_model", "tags")
 _MODES = {
     "ordinal": "no dates",
     "embedding": "a learned time embedding",
@@ -27,14 +33,49 @@ def _as_text(value: str) -> str:
     return re.sub(r"[^A-Za-z0-9 ./-]", lambda found: f"&#{ord(found[0])};", value)
 
 
+def _digest(card: str) -> str:
+    """Of all that a person could have edited."""
+    parsed = ModelCard(card, ignore_metadata_errors=True)
+    metadata = parsed.data.to_dict()
+    if metadata.get("library_name") == "peft":
+        metadata = {name: value for name, value in metadata.items() if name not in _PEFT_FIELDS}
+    content = json.dumps(
+        [metadata, _SEAL.sub("", _PEFT_FOOTER.sub("", parsed.text)).strip()], sort_keys=True, default=str
+    )
+    return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+
+def _sealed(card: str) -> str:
+    return f"{_SEAL.sub('', card).rstrip()}\n\n{SEAL.format(_digest(card))}\n"
+
+
+def _is_untouched(card: str) -> bool:
+    try:
+        return any(digest == _digest(card) for digest in _SEAL.findall(card))
+    except (ValueError, YAMLError):  # only an edit can have broken its metadata
+        return False
+
+
 def is_replaceable(card: Path) -> bool:
-    """Whether no person's writing would be lost."""
-    return not card.exists() or any(mark.encode() in card.read_bytes() for mark in (MARKER, *_TEMPLATES))
+    """Whether no person's writing would be lost: it is our card or PEFT's empty form, exactly as it was written."""
+    if not card.exists():
+        return True
+    text = card.read_text(encoding="utf-8", errors="replace")
+    if _PEFT_FOOTER.search(text) and ModelCard.from_template(ModelCardData()).text.strip() == _body(text):
+        return True
+    return _FORMAT_1_SEAL in text or _is_untouched(text)
+
+
+def _body(card: str) -> str:
+    """Without the metadata and PEFT's footer."""
+    return _PEFT_FOOTER.sub("", card.partition("\n---\n")[2]).strip()
 
 
 def name_in_card(card: str, name: str) -> str:
     """The card, with its snippet loading `name`."""
-    return re.sub(r'(?m)^repo = ".*"$', lambda _: "repo = " + json.dumps(name).replace("`", "\\u0060"), card, count=1)
+    line = "repo = " + json.dumps(name).replace("`", "\\u0060")
+    named = re.sub(r'(?m)^repo = ".*"$', lambda _: line, card, count=1)
+    return _sealed(named) if _is_untouched(card) else named
 
 
 def _snippet(config: Any) -> str:
@@ -60,7 +101,7 @@ def _results(scores: dict[str, dict[str, float]] | None) -> str:
     rows = [["Split", *(_SCORES[name] for name in names), "Tokens"], ["---"] * (len(names) + 2)]
     rows += [[_SPLITS[split], *(f"{s[n]:.3f}" for n in names), f"{s['tokens']:,}"] for split, s in scores.items()]
     table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    return f"The loss in nats per token, on events of the training corpus that were not trained on.\n\n{table}"
+    return f"The loss in nats per token, on events that neither this run nor an earlier one trained on.\n\n{table}"
 
 
 def card_text(config: Any, name: str, scores: dict[str, dict[str, float]] | None = None) -> str:
@@ -100,11 +141,13 @@ def card_text(config: Any, name: str, scores: dict[str, dict[str, float]] | None
         f"## Use\n\n{_snippet(config)}",
         f"## Results\n\n{_results(scores)}",
         "## Limits\n\n" + "\n".join(f"- {limit}" for limit in limits),
-        MARKER,
     ]
-    return name_in_card("\n\n".join(parts) + "\n", name)
+    return name_in_card(_sealed("\n\n".join(parts)), name)
 
 
-def write_card(folder: Any, config: Any, scores: dict[str, dict[str, float]] | None = None) -> None:
+def write_card(
+    folder: Any, config: Any, scores: dict[str, dict[str, float]] | None = None, name: str | None = None
+) -> None:
+    """Leaves an edited card as it is. The snippet loads `name`, by default the folder's."""
     if is_replaceable(path := Path(folder, "README.md")):
-        path.write_text(card_text(config, Path(folder).resolve().name, scores), encoding="utf-8")
+        path.write_text(card_text(config, name or Path(folder).resolve().name, scores), encoding="utf-8")

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from .plain_text import Span, blank_special_tokens, encode_keeping, special_tokens
+
 _OPEN, _CLOSE = "\U0010fffd", "\U0010fffc"  # private-use characters, which no real text holds
 _MARKED = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
 
@@ -27,8 +29,25 @@ def _content_spans(tokenizer: Any, messages: Sequence[Mapping[str, Any]], option
     return text, np.cumsum([len(part) for part in parts[:-1:2]]).reshape(-1, 2).tolist()
 
 
+def _encode_chat(
+    tokenizer: Any, messages: Sequence[Mapping[str, Any]], options: dict[str, Any], text: str, contents: list
+) -> tuple[list[int], list[Span]]:
+    """The tokens of a rendered chat. A special token counts as one only where the template itself wrote it."""
+    given = {name: options[name] for name in ("tools", "documents") if name in options}
+    blank_messages, blank_given = blank_special_tokens(tokenizer, [list(messages), given])
+    blank_text = tokenizer.apply_chat_template(blank_messages, tokenize=False, **options | blank_given)
+    if len(blank_text) != len(text):
+        raise ValueError("The chat template acts on a special token inside a message, so that cannot stay text.")
+
+    def is_genuine(token: int, span: Span) -> bool:
+        in_content = any(start <= span[0] and span[1] <= end for start, end in contents)
+        return not in_content and blank_text[slice(*span)] == text[slice(*span)]
+
+    return encode_keeping(tokenizer, text, is_genuine)
+
+
 def split_chat(
-    tokenizer: Any, messages: Sequence[Mapping[str, Any]], **options: Any
+    tokenizer: Any, messages: Sequence[Mapping[str, Any]], split_special_tokens: bool, **options: Any
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The token ids, each token's message, and whether it is part of a reply.
 
@@ -36,9 +55,12 @@ def split_chat(
     for a reply, get the number `len(messages)`.
     """
     text, spans = _content_spans(tokenizer, messages, options)
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-    ids, (firsts, lasts) = np.array(encoded["input_ids"], dtype=np.int64), np.array(encoded["offset_mapping"]).T
-    special = np.isin(ids, [number for number, token in tokenizer.added_tokens_decoder.items() if token.special])
+    if split_special_tokens:
+        tokens, offsets = _encode_chat(tokenizer, messages, options, text, spans)
+    else:
+        tokens, offsets = encode_keeping(tokenizer, text, lambda token, span: True)
+    ids, (firsts, lasts) = np.array(tokens, dtype=np.int64), np.array(offsets).T
+    special = np.isin(ids, list(special_tokens(tokenizer)))
     ends, replies = [], np.zeros(len(ids), dtype=bool)
     for message, (start, end), (following, _) in zip(messages, spans, [*spans[1:], (len(text), 0)], strict=True):
         closing = np.flatnonzero(special & (firsts >= end) & (firsts < following))

@@ -10,7 +10,7 @@ from transformers.utils.versions import require_version
 # Before any name is taken from it, since an older release may lack that name.
 require_version("transformers>=5.17", 'Run: pip install "transformers>=5.17"')
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 EMBEDDING_MODES = ("embedding", "both")
 LEARNED_ROTATION_MODES = ("rotation", "both")
@@ -22,6 +22,25 @@ TURNING_GENERATORS = ("rotation", "damped_rotation")
 BIAS_GENERATORS = ("decay", "damped_rotation", "jordan")
 GENERATORS = ("rotation", *BIAS_GENERATORS)
 ANGLES = ("fitted", "paper003")
+# The settings that give the time channel's weights their meaning.
+CHANNEL_SETTINGS = (
+    "mode",
+    "origin_us",
+    "range_us",
+    "added_spans_us",
+    "knots_us",
+    "cycles_seconds",
+    "drift_turns",
+    "encoding",
+    "encoding_dim",
+    "ablations",
+    "angles",
+    "generator",
+    "generator_seconds",
+    "unordered",
+    "num_sources",
+    "lexicon_size",
+)
 
 
 def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -64,6 +83,7 @@ class TimeConfig(transformers.PreTrainedConfig):
                 f"This checkpoint has format version {self.format_version}, but this code reads up to version "
                 f"{FORMAT_VERSION}. Upgrade hf_timestamp."
             )
+        self.format_version = FORMAT_VERSION  # version 1 lacks only records, whose defaults say that there is none
         require_choice("encoding", self.encoding, self.encodings)
         for ablation in self.ablations:
             require_choice("An ablation", ablation, ABLATIONS)
@@ -94,7 +114,8 @@ class TimestampConfig(TimeConfig):
         text_config: The backbone's own config.
         base_model_name: The backbone's Hub name, if it came from the Hub.
         base_model_license: The licence fields of its card.
-        adapter_base: In an adapter's folder, the `name`, and any `revision` and `subfolder`, of the weights under it.
+        adapter_base: In an adapter's folder, the `name` and any `subfolder` of the weights under it, with their commit
+            as `revision` or their files' `sha256`.
         task: The Hub's name for what the head does.
         mode: Where time enters the model.
         angles: The form of the learned angles.
@@ -109,6 +130,10 @@ class TimestampConfig(TimeConfig):
         plain_head: Whether the backbone's logits are one linear layer on those states, neither scaled nor capped.
         lexicon_size: The number of tokens whose logits follow the time directly.
         added_spans_us: The stretches of time that later training added, each from its end nearer the first range.
+        num_events, quantiles_us: The number of training events, and times that cut them into equal shares.
+        trained_spans_us: The stretches of time, ends included, that hold every event that these weights were trained
+            on, here or in an earlier run. None if there is no record.
+        trained_digest: That of the time channel's weights when that record was last true.
         rope_pairs: The number of angles that the backbone's RoPE turns; 0 if it has none.
         rope_layout: How its RoPE lays those angles out.
     """
@@ -135,6 +160,10 @@ class TimestampConfig(TimeConfig):
     plain_head: bool = False
     lexicon_size: int = 0
     added_spans_us: list[list[int]] = field(default_factory=list)
+    num_events: int = 0
+    quantiles_us: list[int] = field(default_factory=list)
+    trained_spans_us: list[list[int]] | None = None
+    trained_digest: str | None = None
     rope_pairs: int = 0
     rope_layout: str | None = None
 
@@ -171,12 +200,15 @@ class TimestampConfig(TimeConfig):
         return self.generator is not None or self.unordered
 
     @property
-    def learns_time(self) -> bool:
-        return self.mode in (*EMBEDDING_MODES, *LEARNED_ROTATION_MODES)
-
-    @property
     def can_have_lexicon(self) -> bool:
         return self.mode in EMBEDDING_MODES and self.encoding == "fitted" and bool(self.knots_us)
+
+    def channel_settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in CHANNEL_SETTINGS}
+
+    def differences(self, settings: dict[str, Any]) -> list[str]:
+        """The names of the `CHANNEL_SETTINGS` in which a saved config differs from this one."""
+        return [name for name, value in self.channel_settings().items() if settings.get(name, value) != value]
 
     def get_text_config(self, *args: Any, **kwargs: Any) -> transformers.PreTrainedConfig:
         return self if self.text_config is None else self.text_config.get_text_config(*args, **kwargs)

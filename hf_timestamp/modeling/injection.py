@@ -66,11 +66,17 @@ def _embed(decoder: Any, inputs: dict[str, Any]) -> Tensor:
     return embeds
 
 
-def _take_columns(config: Any, inputs: dict[str, Any], embeds: Tensor) -> list[Tensor]:
+def _take_columns(config: Any, training: bool, inputs: dict[str, Any], embeds: Tensor) -> list[Tensor]:
     """The `COLUMNS`, checked. In a model that relates events to each other, they cover the cached tokens too."""
     given, (rows, length) = {name: inputs.pop(name, None) for name in COLUMNS}, embeds.shape[:2]
     shape = rows, length + (int(cached_length(inputs.get(CACHE))) if config.relates_events else 0)
     given["timestamps"] = require_timestamps(given["timestamps"]) if config.uses_time else None
+    if training and config.num_sources and not config.uses_time and given["source_ids"] is None:
+        # With no missing `timestamps` to give it away, a trainer that dropped our columns would go unnoticed.
+        raise ValueError(
+            "This model has sources, but a training batch has no `source_ids`. Use TimestampCollator. TRL also needs "
+            'remove_unused_columns=False and dataset_kwargs={"skip_prepare_dataset": True}.'
+        )
     if config.unordered and given["event_ids"] is None:
         raise ValueError("This model is unordered, but the call has no `event_ids`. The processor gives them.")
     for name, tensor in given.items():
@@ -83,6 +89,18 @@ def _take_columns(config: Any, inputs: dict[str, Any], embeds: Tensor) -> list[T
         else tensor.to(embeds.device)
         for name, tensor in given.items()
     ]
+
+
+def _check_length(decoder: Any, positions: Tensor, length: int) -> None:
+    """Refuses positions that a backbone without RoPE has no embedding for."""
+    limit = getattr(decoder.config, "max_position_embeddings", None) or 0
+    if (
+        0 < limit < length + first_position(decoder) and int(positions.max()) >= limit
+    ):  # the length is known without waiting for the device
+        raise ValueError(
+            f"{decoder.config.model_type} has only {limit:,} positions, and the text has outgrown them. Shorten the "
+            "prompt, or ask for fewer new tokens."
+        )
 
 
 def _place(decoder: Any, inputs: dict[str, Any], embeds: Tensor, events: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -118,7 +136,7 @@ def _read_times(decoder: Any, inputs: dict[str, Any], embeds: Tensor) -> tuple[T
     if getattr(channel, "active_adapters", None) == []:
         raise ValueError('The active adapter lacks the time channel. Give it modules_to_save=["time_channel"].')
     config = channel.config
-    timestamps, source_ids, events = _take_columns(config, inputs, embeds)
+    timestamps, source_ids, events = _take_columns(config, decoder.training, inputs, embeds)
     positions, starts = _place(decoder, inputs, embeds, events)
     elapsed = elapsed_us(timestamps, starts, config.unordered) if config.generator else None
     timestamps, source_ids, starts = (column[:, -embeds.shape[1] :] for column in (timestamps, source_ids, starts))
@@ -149,6 +167,8 @@ def inject(decoder: Any, inputs: dict[str, Any], timing: Timing | None = None) -
         timing, positions = _read_times(decoder, inputs, embeds)
     elif (positions := inputs.get("position_ids")) is None:  # type: ignore[assignment]
         positions = _place(decoder, inputs, embeds, None)[0]
+    if not config.rope_pairs and isinstance(cached := cached_length(inputs.get(CACHE)), int):
+        _check_length(decoder, inputs.get("position_ids", positions), cached + embeds.shape[1])
 
     if timing.before is not None:
         embeds = (embeds + timing.before.to(embeds.device)).to(embeds.dtype)

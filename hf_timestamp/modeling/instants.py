@@ -9,7 +9,9 @@ from .clock import CYCLE_SECONDS, DAY_US, SECOND_US, UNKNOWN_TIME
 from .spellings import Fields
 
 INVALID = UNKNOWN_TIME + 1
-FIRST_US, LAST_US = (int(np.datetime64(day, "us").astype(np.int64)) for day in ("0001-01-02", "9999-12-31"))
+FIRST_US, LAST_US = (
+    int(np.datetime64(day, "us").astype(np.int64)) for day in ("0001-01-02", "9999-12-31T23:59:59.999999")
+)
 UNIT_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 

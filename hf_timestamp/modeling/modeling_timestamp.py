@@ -118,7 +118,31 @@ class TimestampForCausalLM(BackboneWrapper, GenerationMixin):
         mask = kwargs.get("attention_mask")
         if mask is not None and mask.ndim == 2 and not mask[:, -1].all():
             raise ValueError('generate would continue after the padding. Call the processor with padding_side="left".')
+        if "held_timings" not in kwargs:  # or this model is drafting for another, which has checked them
+            kwargs |= self._columns_from_the_start(args[0] if args else None, kwargs)
         return super().generate(*args, **kwargs | {"held_timings": {}})  # this call's own, by the number of rows
+
+    def _columns_from_the_start(self, inputs: Tensor | None, kwargs: dict[str, Any]) -> dict[str, Tensor]:
+        """The `COLUMNS` of a call to `generate`, with room on the left where they leave out the cached tokens."""
+        given = [kwargs.get(name) for name in ("attention_mask", "inputs_embeds", "input_ids", "inputs")] + [inputs]
+        length = max((tensor.shape[1] for tensor in given if tensor is not None), default=0)
+        cached = int(cached_length(kwargs.get("cache", kwargs.get("past_key_values"))))
+        if not cached:
+            return {}
+        columns = {}
+        for name, filler in COLUMNS.items():
+            column = kwargs.get(name)
+            if column is None or column.shape[1] >= length:
+                continue
+            if self.config.relates_events:
+                raise ValueError(f"This model relates events to each other, so `{name}` must cover the cached tokens.")
+            if column.shape[1] not in (1, length - cached):
+                raise ValueError(
+                    f"`{name}` has {column.shape[1]} columns, but the prompt has {length} tokens, of which {cached} "
+                    "are cached. Give a column for each token, or for each token that is not cached."
+                )
+            columns[name] = torch.nn.functional.pad(column, (cached, 0), value=filler)
+        return columns
 
     def prepare_inputs_for_generation(
         self,

@@ -7,6 +7,9 @@ from transformers import TextGenerationPipeline
 
 from .injection import COLUMNS
 from .processing_timestamp import NOT_GIVEN, is_sequence
+from .times import TIME_OPTIONS
+
+READING_OPTIONS = (*TIME_OPTIONS, "split_special_tokens")
 
 
 @dataclass
@@ -18,7 +21,8 @@ class _Dated:
 class TimestampPipeline(TextGenerationPipeline):
     """Also takes `timestamp=` and `source=`: one value, or a list with one for each prompt.
 
-    In a chat, they are those of the reply, and of any message that has none of its own.
+    In a chat, they are those of the reply, and of any message that has none of its own. The processor's `timezone=`
+    and its other options for reading times work too.
     """
 
     _load_processor = True
@@ -45,7 +49,7 @@ class TimestampPipeline(TextGenerationPipeline):
     def _sanitize_parameters(self, **kwargs: Any) -> tuple[dict, dict, dict]:
         if kwargs.get("handle_long_generation") or kwargs.get("tokenizer_encode_kwargs"):
             raise ValueError("Use truncation= and max_length=, not handle_long_generation or tokenizer_encode_kwargs.")
-        dated = {name: kwargs.pop(name) for name in ("timestamp", "source") if name in kwargs}
+        dated = {name: kwargs.pop(name) for name in ("timestamp", "source", *READING_OPTIONS) if name in kwargs}
         before, during, after = super()._sanitize_parameters(**kwargs)
         return before | dated, during, after
 
@@ -53,9 +57,8 @@ class TimestampPipeline(TextGenerationPipeline):
         if isinstance(prompt_text, _Dated):
             prompt_text, options = prompt_text.text, options | prompt_text.settings
         if isinstance(prompt_text, str):
-            passed = {
-                name: options[name] for name in ("add_special_tokens", "truncation", "max_length") if name in options
-            }
+            names = ("add_special_tokens", "truncation", "max_length", *READING_OPTIONS)
+            passed = {name: options[name] for name in names if name in options}
             time = options.get("timestamp", NOT_GIVEN)
             inputs = self.processor(prefix + prompt_text, time, options.get("source"), return_tensors="pt", **passed)
         else:
@@ -67,7 +70,7 @@ class TimestampPipeline(TextGenerationPipeline):
                 continue_final_message=continues,
                 return_tensors="pt",
                 **{f"reply_{name}": value for name, value in dated.items()},
-                **{name: options[name] for name in ("tools", "documents") if name in options},
+                **{name: options[name] for name in ("tools", "documents", *READING_OPTIONS) if name in options},
             )
         return {**inputs, "prompt_text": prompt_text}
 

@@ -1,9 +1,6 @@
 """Texts, times and sources in; token-aligned model inputs out."""
 
-import unicodedata
-import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
 from functools import cached_property
 from typing import Any
 
@@ -13,17 +10,16 @@ from transformers import BatchFeature, ProcessorMixin
 from .chat import split_chat
 from .clock import UNKNOWN_TIME
 from .configuration_timestamp import require_choice
+from .plain_text import encode, encode_keeping
+from .privacy import PrivateByDefault
+from .source_names import SourceNames
 from .sources import UNKNOWN_SOURCE
-from .times import TimeFormat, is_missing, parse_times
+from .times import TIME_OPTIONS, TimeFormat, parse_times
 from .unordered import QUERY
 
 Example = dict[str, np.ndarray]  # input_ids, timestamps and source_ids, each int64 (length,)
 NOT_GIVEN: Any = ...  # the same object in the installed code and in a checkpoint's
 MAX_EVENT_CHARACTERS = 10_000_000
-
-
-def _key(source: Any) -> str:
-    return unicodedata.normalize("NFC", str(source))
 
 
 def is_sequence(value: Any) -> bool:
@@ -47,7 +43,7 @@ def _per_event(name: str, values: Any, rows: list[list[str]]) -> list[Any]:
     return flat
 
 
-class TimestampProcessor(ProcessorMixin):
+class TimestampProcessor(PrivateByDefault, ProcessorMixin):
     """A tokenizer that stamps each token with its event's time and source.
 
     Args:
@@ -58,6 +54,8 @@ class TimestampProcessor(ProcessorMixin):
         start_token: Whether the separator also opens the first event, if the tokenizer puts nothing before a text.
         encoder: Whether the backbone reads both ways. A row then ends as the tokenizer ends a text, as with [SEP].
         unordered: Whether the model is, and so takes `event_ids`.
+        time_defaults: How the training file's times were read: its zone, date order, unit and latest year.
+        source_column: The training file's column of sources, which the commands look for in other files.
     """
 
     tokenizer: Any
@@ -72,15 +70,21 @@ class TimestampProcessor(ProcessorMixin):
         encoder: bool = False,
         unordered: bool = False,
         chat_template: Any = None,
+        time_defaults: dict[str, Any] | None = None,
+        source_column: str | None = None,
     ) -> None:
         self.uses_time, self.can_pack, self.start_token, self.encoder = uses_time, can_pack, start_token, encoder
-        self.unordered = unordered
+        self.unordered, self.time_defaults, self.source_column = unordered, time_defaults or {}, source_column
         self.set_sources(sources)
         super().__init__(tokenizer, chat_template=chat_template)
 
     def set_sources(self, sources: Sequence[str]) -> None:
-        self.sources = list(sources)
-        self._source_ids = {_key(name): number for number, name in enumerate(self.sources, UNKNOWN_SOURCE + 1)}
+        self._source_names = SourceNames(sources)
+        self.sources = self._source_names.names
+
+    @property
+    def source_names(self) -> SourceNames:
+        return self._source_names
 
     @property
     def model_input_names(self) -> list[str]:
@@ -108,11 +112,31 @@ class TimestampProcessor(ProcessorMixin):
         return full["input_ids"][len(full["input_ids"]) - full["special_tokens_mask"][::-1].index(0) :] * self.encoder
 
     def source_ids(self, names: Sequence[Any]) -> np.ndarray:
-        ids = [UNKNOWN_SOURCE if is_missing(n) else self._source_ids.get(_key(n), UNKNOWN_SOURCE) for n in names]
-        return np.array(ids, dtype=np.int64)
+        """Each name's id. A name that has no embedding gets the "unknown" one, and is reported once."""
+        self.source_names.report_unknown(names)
+        return self.source_names.look_up(names)
 
-    def tokenize(self, texts: list[str]) -> list[list[int]]:
-        return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+    def time_format(self, **options: Any) -> TimeFormat:
+        """Those options, over the training file's."""
+        if unknown := [name for name in options if name not in TIME_OPTIONS]:
+            hint = " Give a pair as a timeline: text=[[first, second]]." if unknown[0] == "text_pair" else ""
+            raise TypeError(f"The processor has no argument `{unknown[0]}`.{hint}")
+        options.setdefault("time_defaults", self.time_defaults)
+        return TimeFormat(**options)
+
+    def tokenize(self, texts: list[str], split_special_tokens: bool = True) -> list[list[int]]:
+        return encode(self.tokenizer, texts, as_text=split_special_tokens)["input_ids"]
+
+    def _tokenize_prompts(self, texts: list[str], split_special_tokens: bool) -> list[list[int]]:
+        """As `tokenize`, but an encoder's mask token stays one, since that is how a masked LM is asked."""
+        tokens, mask = self.tokenize(texts, split_special_tokens), self.tokenizer.mask_token
+        for index, text in enumerate(texts):
+            if split_special_tokens and self.encoder and mask is not None and mask in text:
+                tokens[index] = encode_keeping(self.tokenizer, text, self._is_mask)[0]
+        return tokens
+
+    def _is_mask(self, token: int, span: tuple[int, int]) -> bool:
+        return token == self.tokenizer.mask_token_id
 
     def join(self, tokens: Sequence[Any], times: np.ndarray, source_ids: np.ndarray, prefix: bool = True) -> Example:
         """One timeline from its events' tokens.
@@ -148,7 +172,10 @@ class TimestampProcessor(ProcessorMixin):
         truncation_side: str | None = None,
         max_length: int | None = None,
         add_special_tokens: bool = True,
+        split_special_tokens: bool = True,
         return_tensors: str | None = None,
+        timestamp: Any = NOT_GIVEN,
+        source: Any = None,
         **time_format: Any,
     ) -> BatchFeature:
         """Encodes a batch. Each row is one text, or a list of texts that form a timeline.
@@ -159,8 +186,15 @@ class TimestampProcessor(ProcessorMixin):
             sources: Source names, nested like `text`.
             padding: True or "longest", "max_length", or False. By default, tensors are padded and lists are not.
             padding_side, truncation_side: "left" or "right"; by default the tokenizer's.
-            time_format: The fields of `TimeFormat`, for times that are ambiguous.
+            split_special_tokens: Whether "<|endoftext|>" in a text stays text. Give False only for text of your own.
+            timestamp, source: Other names for `timestamps` and `sources`.
+            time_format: The fields of `TimeFormat`. By default, times are read as the training file's were.
         """
+        form = self.time_format(**time_format)
+        if (timestamp is not NOT_GIVEN and timestamps is not NOT_GIVEN) or (source is not None and sources is not None):
+            raise TypeError("Give `timestamps` or `timestamp`, and `sources` or `source`, but not both of a pair.")
+        timestamps = timestamp if timestamps is NOT_GIVEN else timestamps
+        sources = source if sources is None else sources
         if timestamps is NOT_GIVEN:
             if self.uses_time:
                 raise ValueError("This model uses time: give `timestamps`, or timestamps=None if the time is unknown.")
@@ -173,11 +207,9 @@ class TimestampProcessor(ProcessorMixin):
                 raise ValueError(f"text[{number}] must be a string or a non-empty list of strings.")
             if max(map(len, row)) > MAX_EVENT_CHARACTERS:
                 raise ValueError(f"text[{number}] has an event of more than {MAX_EVENT_CHARACTERS:,} characters.")
-        times = parse_times([_per_event("timestamps", timestamps, rows)], TimeFormat(**time_format))
-        names = _per_event("sources", sources, rows)
-        if not self.sources and not all(map(is_missing, names)):
-            warnings.warn("This model was converted without sources, so `sources` has no effect.", stacklevel=2)
-        ids, tokens = self.source_ids(names), self.tokenize([event for row in rows for event in row])
+        times = parse_times([_per_event("timestamps", timestamps, rows)], form)
+        ids = self.source_ids(_per_event("sources", sources, rows))
+        tokens = self._tokenize_prompts([event for row in rows for event in row], split_special_tokens)
 
         ends = np.cumsum([len(row) for row in rows])
         spans = [slice(end - len(row), end) for row, end in zip(rows, ends, strict=True)]
@@ -201,6 +233,7 @@ class TimestampProcessor(ProcessorMixin):
         padding_side: str | None = None,
         return_tensors: str | None = None,
         return_dict: bool = True,
+        split_special_tokens: bool = True,
         **options: Any,
     ) -> Any:
         """Encodes a chat, or a list of chats, whose messages also have a "timestamp" and perhaps a "source".
@@ -209,9 +242,10 @@ class TimestampProcessor(ProcessorMixin):
             return_labels: Adds `labels` that score only the assistant's messages and the tokens that close them.
             reply_timestamp, reply_source: Those of the reply that `add_generation_prompt` opens. By default, the last
                 message's time and the "unknown" source.
+            split_special_tokens: Whether "<|im_start|>" in a message stays text, so that it cannot forge a turn.
             options: The fields of `TimeFormat`, and the options of the tokenizer's `apply_chat_template`.
         """
-        time_format = TimeFormat(**{f.name: options.pop(f.name) for f in fields(TimeFormat) if f.name in options})
+        time_format = self.time_format(**{name: options.pop(name) for name in TIME_OPTIONS if name in options})
         options = {"chat_template": self.chat_template if isinstance(self.chat_template, str) else None} | options
         if not tokenize:
             return self.tokenizer.apply_chat_template(conversation, tokenize=False, **options)
@@ -226,7 +260,7 @@ class TimestampProcessor(ProcessorMixin):
                     raise ValueError(f'Message {number} has no "timestamp". Give None if its time is unknown.')
             stamps, names = ([message.get(key) for message in chat] for key in ("timestamp", "source"))
             stamps.append(stamps[-1] if reply_timestamp is NOT_GIVEN else reply_timestamp)
-            ids, owners, replies = split_chat(self.tokenizer, chat, **options)
+            ids, owners, replies = split_chat(self.tokenizer, chat, split_special_tokens, **options)
             times, sources = parse_times([stamps], time_format), self.source_ids([*names, reply_source])
             labels = {"labels": np.where(replies, ids, -100)} if return_labels else {}
             examples.append({"input_ids": ids, "timestamps": times[owners], "source_ids": sources[owners]} | labels)

@@ -1,6 +1,7 @@
 """What the forecasting and trust transformers share."""
 
-from typing import ClassVar
+from dataclasses import field
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +12,15 @@ from .clock import UNKNOWN_TIME, check_timestamps, distinct
 from .configuration_timestamp import ENCODINGS, TimeConfig
 from .encoding import TimeEncoding
 from .layers import Dense, reset_module
+from .privacy import PrivateByDefault
 
 
-class SeriesConfig(TimeConfig):
+class SeriesConfig(PrivateByDefault, TimeConfig):
     """A small transformer over dated numbers.
 
     Args:
         value_mean, value_scale: Those of the training values. The model takes and gives values in their own units.
+        time_defaults: How the training table's times were read, which is how later ones are.
     """
 
     encodings: ClassVar[tuple[str, ...]] = (*ENCODINGS, *BASELINES)
@@ -28,6 +31,7 @@ class SeriesConfig(TimeConfig):
     num_attention_heads: int = 4
     value_mean: float = 0.0
     value_scale: float = 1.0
+    time_defaults: dict[str, Any] = field(default_factory=dict)
 
 
 class Block(nn.Module):
@@ -51,7 +55,7 @@ class Block(nn.Module):
         return tokens + self.mlp(tokens)
 
 
-class SeriesModel(PreTrainedModel):
+class SeriesModel(PrivateByDefault, PreTrainedModel):
     config: SeriesConfig
     main_input_name = "values"
     _keep_in_fp32_modules_strict = ["time_encoding"]

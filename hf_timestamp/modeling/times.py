@@ -28,12 +28,15 @@ class TimeFormat:
         time_unit: What a plain number is: "year", "yyyymmdd", a "spreadsheet"'s day number, or an epoch in "s", "ms",
             "us" or "ns".
         latest_year: The latest year that a two-digit year can mean. This year by default.
+        time_defaults: How a model's training file was read, as its processor keeps it. These stand in for options that
+            are not given: the date order wherever it fits, and the unit for numbers as long as the file's were.
     """
 
     timezone: str | None = None
     date_order: str | None = None
     time_unit: str | None = None
     latest_year: int | None = None
+    time_defaults: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.date_order is not None:
@@ -45,6 +48,9 @@ class TimeFormat:
                 ZoneInfo(self.timezone)
         except (ZoneInfoNotFoundError, ValueError, OSError):
             raise ValueError(f"timezone is {self.timezone!r}; give an IANA name such as Europe/Paris.") from None
+
+
+TIME_OPTIONS = tuple(TimeFormat.__dataclass_fields__)
 
 
 class TimeError(ValueError):
@@ -62,11 +68,15 @@ def is_missing(value: Any) -> bool:
     return value is None or str(value) in ("nan", "NaT", "<NA>", "None")
 
 
+def as_python(value: Any) -> Any:
+    """An Arrow, NumPy or torch scalar as a plain Python value."""
+    if hasattr(value, "as_py"):
+        return value.as_py()
+    return value.item() if hasattr(value, "item") and not isinstance(value, np.datetime64) else value
+
+
 def _as_text(value: Any) -> str:
-    if hasattr(value, "as_py"):  # Arrow
-        value = value.as_py()
-    elif hasattr(value, "item") and not isinstance(value, np.datetime64):  # NumPy and torch
-        value = value.item()
+    value = as_python(value)
     if is_missing(value):
         return ""
     if isinstance(value, float):
@@ -114,12 +124,14 @@ class _Undecided:
         return TimeError(f"{message} Set {flag} ({self.option}= in Python) to one of: {choices}.", self.first[0])
 
 
-def _likely_orders(times: dict[str, np.ndarray], dashes: bool) -> list[str]:
-    """Year-first is a rival only with dashes, or where it makes the column span much less time."""
-    usual = [name for name in times if name != "ymd"]
-    if "ymd" in times and (dashes or all(2 * np.ptp(times["ymd"]) < np.ptp(times[name]) for name in usual)):
-        return list(times) if usual else []
-    return usual
+def _likely_orders(times: dict[str, np.ndarray], dashes: bool, usual: str | None) -> list[str]:
+    """The `usual` order if it fits. Year-first is a rival only with dashes, or where it spans much less time."""
+    if usual is not None and usual in times:
+        return [usual]
+    year_last = [name for name in times if name != "ymd"]
+    if "ymd" in times and (dashes or all(2 * np.ptp(times["ymd"]) < np.ptp(times[name]) for name in year_last)):
+        return list(times) if year_last else []
+    return year_last
 
 
 def _likely_units(times: dict[str, np.ndarray]) -> list[str]:
@@ -149,16 +161,17 @@ def _in_order(fields: Fields, order: str) -> Fields:
     return {**fields, "day": first, "month": middle} if order == "dmy" else {**fields, "day": middle, "month": first}
 
 
-def parse_times(chunks: Iterable[Any], form: TimeFormat | None = None) -> np.ndarray:
-    """Reads one column, given as consecutive chunks, as int64 microseconds since 1970 in UTC.
-
-    An empty value gives `UNKNOWN_TIME`. An unreadable or ambiguous one raises a `TimeError`.
-    """
-    form = form or TimeFormat()
-    zone, latest_year = form.timezone, form.latest_year or datetime.now(UTC).year
+def read_time_column(chunks: Iterable[Any], form: TimeFormat) -> tuple[np.ndarray, dict[str, Any]]:
+    """`parse_times`, and also the `time_defaults` that read later times as this column was read."""
+    defaults = dict(form.time_defaults or {})
+    given = {name: value for name, value in vars(form).items() if value is not None and name != "time_defaults"}
+    settled = defaults | given
+    zone, latest_year = settled.get("timezone"), settled.get("latest_year") or datetime.now(UTC).year
+    # "1863" is still a year to a model whose file counted in seconds.
+    usual_digits = [] if form.time_unit else defaults.get("number_digits", [])
     dates = _Undecided("date_order", {order: [] for order in DATE_ORDERS if form.date_order in (None, order)})
     numbers = _Undecided("time_unit", {unit: [] for unit in TIME_UNITS if form.time_unit in (None, unit)})
-    parts, offset, dashes = [np.empty(0, dtype=np.int64)], 0, False
+    parts, offset, dashes, digits = [np.empty(0, dtype=np.int64)], 0, False, set()
     for chunk in chunks:
         texts: Any
         if str(getattr(chunk, "type", "")).startswith("timestamp"):  # an Arrow column, which holds UTC if it has a zone
@@ -171,8 +184,11 @@ def parse_times(chunks: Iterable[Any], form: TimeFormat | None = None) -> np.nda
             for rows, fields in read_fields(texts):
                 if fields is None:
                     times[rows] = INVALID
+                elif "whole" in fields and fields["whole_digits"][0] in usual_digits:
+                    times[rows] = from_number(fields, defaults["time_unit"], zone)
                 elif "whole" in fields:
                     numbers.add(rows, offset, texts, {u: from_number(fields, u, zone) for u in numbers.readings})
+                    digits.add(int(fields["whole_digits"][0]))
                 elif "first" in fields:
                     found = {o: from_calendar(_in_order(fields, o), zone, latest_year) for o in dates.readings}
                     dates.add(rows, offset, texts, found)
@@ -185,11 +201,25 @@ def parse_times(chunks: Iterable[Any], form: TimeFormat | None = None) -> np.nda
         offset += len(times)
 
     column = np.concatenate(parts)
-    for undecided, likely in ((dates, partial(_likely_orders, dashes=dashes)), (numbers, _likely_units)):
+    likely_orders = partial(_likely_orders, dashes=dashes, usual=defaults.get("date_order"))
+    for undecided, likely in ((dates, likely_orders), (numbers, _likely_units)):
         if undecided.rows:
             options = {name: np.concatenate(found) for name, found in undecided.readings.items()}
             chosen = list(options) if getattr(form, undecided.option) else likely(options)
             if not chosen or any((options[name] != options[chosen[0]]).any() for name in chosen[1:]):
                 raise undecided.ambiguous({name: options[name] for name in chosen or options})
             column[np.concatenate(undecided.rows)] = options[chosen[0]]
-    return column
+            if len(chosen) == 1:
+                settled[undecided.option] = chosen[0]
+    if "time_unit" in settled:
+        same_unit = settled["time_unit"] == defaults.get("time_unit")
+        settled["number_digits"] = sorted(digits.union(defaults["number_digits"]) if same_unit else digits)
+    return column, settled
+
+
+def parse_times(chunks: Iterable[Any], form: TimeFormat | None = None) -> np.ndarray:
+    """Reads one column, given as consecutive chunks, as int64 microseconds since 1970 in UTC.
+
+    An empty value gives `UNKNOWN_TIME`. An unreadable or ambiguous one raises a `TimeError`.
+    """
+    return read_time_column(chunks, form or TimeFormat())[0]

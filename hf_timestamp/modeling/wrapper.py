@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from torch import nn
 from transformers import PreTrainedConfig
 
-from .adapters import adopt, hub_options, load_adapter, load_base, weights_origin
+from .adapter_base import Origin, hub_options, locate
+from .adapters import adopt, check_fit, enable_saved_modules, load_adapter, load_base
 from .attaching import attach, find_decoder
 from .cards import write_card
 from .channel import TimeChannel, TimestampPreTrainedModel
+from .checkpoint_files import ADAPTER_CONFIG
 from .configuration_timestamp import TimestampConfig
 from .hub import upload_checkpoint
 from .processing_timestamp import TimestampProcessor
@@ -36,7 +38,7 @@ class TimestampWrapper(TimestampPreTrainedModel):
     _no_split_modules = ["TimeChannel"]
 
     task: ClassVar[str]
-    origin: dict[str, str] | None = None  # where the weights are, under any adapter
+    origin: Origin | None = None  # of the weights under any adapter
     loaded_from: dict[str, str] | None = None  # the checkpoint or the adapter
     processor: TimestampProcessor | None = None  # the one that conversion made
 
@@ -55,6 +57,15 @@ class TimestampWrapper(TimestampPreTrainedModel):
         super().__delattr__(name)
         if name == "peft_config":  # merged or unloaded, so there is no adapter left to save
             self._hf_peft_config_loaded = False
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        for adapter_config in getattr(self, "peft_config", {}).values():  # PEFT says nothing of a second adapter
+            check_fit(self, adapter_config)
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def enable_adapters(self) -> None:
+        super().enable_adapters()
+        enable_saved_modules(self)
 
     @property
     def backbone(self) -> Any:
@@ -90,17 +101,23 @@ class TimestampWrapper(TimestampPreTrainedModel):
         if config.adapter_base is None:
             loaded = super().from_pretrained(name, *args, **kwargs)
             model = loaded[0] if isinstance(loaded, tuple) else loaded
-            model.origin = model.loaded_from = name and weights_origin(name, kwargs)
+            if name is not None:
+                model.origin = Origin.of(model, name, kwargs)
+                model.loaded_from = model.origin.place
             return loaded
         wants_report = kwargs.pop("output_loading_info", False)
-        model = load_base(cls, config, **kwargs)
         adapter = (kwargs.get("adapter_kwargs") or {}).get("_adapter_model_path", name)
+        model = load_base(cls, config, Path(adapter, hub.get("subfolder", "")), **kwargs)
         report = load_adapter(model, str(adapter), kwargs.get("adapter_name", "default"), **hub)
-        model.loaded_from = weights_origin(adapter, kwargs)
+        model.loaded_from = locate(adapter, kwargs)
         return (model, report) if wants_report else model
 
     def save_pretrained(self, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any) -> None:
         pushes = kwargs.pop("push_to_hub", False)
+        if not self._hf_peft_config_loaded and Path(save_directory, ADAPTER_CONFIG).exists():
+            raise ValueError(
+                f"{save_directory} holds an adapter, which would load on top of this model. Choose another."
+            )
         # The Trainer resumes by load_state_dict, and would skip any weight saved under its family's legacy name.
         super().save_pretrained(save_directory, is_main_process, *args, **{"save_original_format": False, **kwargs})
         if is_main_process and not self._hf_peft_config_loaded:
@@ -110,7 +127,7 @@ class TimestampWrapper(TimestampPreTrainedModel):
             self.push_to_hub(kwargs.get("repo_id", Path(save_directory).name), **options)
 
     def push_to_hub(self, repo_id: str, processor: Any = None, max_shard_size: Any = "50GB", **options: Any) -> Any:
-        """Uploads the weights, code, processor and card. A new repository is private unless `private=False`.
+        """Uploads the weights, code, processor and card. A public repository needs `private=False`.
 
         Args:
             processor: By default, the one that the model was converted or saved with.

@@ -15,14 +15,16 @@ logger = logging.getLogger(__name__)
 PREDICT_ROWS = 2048
 
 
-def read_series(table: pd.DataFrame, time: str, value: str, time_format: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """The times and values (n,) of the rows that have a value, in order of time."""
-    times, values = read_table(table, time, [value], time_format)
+def read_series(
+    table: pd.DataFrame, time: str, value: str, time_format: dict[str, Any]
+) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """The times and values (n,) of the rows that have a value, in order of time, and how the times were read."""
+    times, values, settled = read_table(table, time, [value], time_format)
     present = ~values[:, 0].isnan()
     if not present.all():
         logger.warning(f"{int((~present).sum()):,} of {len(times):,} rows have no {value!r}, and were left out.")
     times, order = times[present].sort(stable=True)
-    return times, values[present, 0][order]
+    return times, values[present, 0][order], settled
 
 
 def context_rows(latest: Tensor, config: ForecastConfig, generator: torch.Generator) -> Tensor:
@@ -49,8 +51,9 @@ def forecast(
     model: ForecastTransformer, history: pd.DataFrame, time: str, value: str, at: Any, **time_format: Any
 ) -> pd.Series:
     """The predicted value at each of the times `at`, from the rows of `history` that come before it."""
-    times, values = read_series(history, time, value, time_format)
-    targets = read_times(at, "`at`", time_format)
+    time_format = {"time_defaults": model.config.time_defaults} | time_format
+    times, values, settled = read_series(history, time, value, time_format)
+    targets = read_times(at, "`at`", time_format, settled)
     latest = torch.searchsorted(times, targets) - 1
     if (latest < 0).any():
         raise ValueError(f"`at`, row {int(latest.argmin()) + 1}: the history has no value before this time.")

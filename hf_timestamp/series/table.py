@@ -10,19 +10,24 @@ import torch
 from torch import Tensor
 
 from ..modeling.clock import UNKNOWN_TIME
-from ..modeling.times import TimeError, TimeFormat, parse_times
+from ..modeling.times import TimeError, TimeFormat, read_time_column
 
 
-def read_times(times: Any, name: str, time_format: dict[str, Any]) -> Tensor:
-    """int64 microseconds (n,) from one time or a column of them."""
+def _read_column(times: Any, name: str, time_format: dict[str, Any]) -> tuple[np.ndarray, dict[str, Any]]:
     column = pd.Series(times if pd.api.types.is_list_like(times) else [times])
+    chunks = [pa.array(column) if column.dtype.kind == "M" else column]
     try:
-        parsed = parse_times([pa.array(column) if column.dtype.kind == "M" else column], TimeFormat(**time_format))
+        parsed, settled = read_time_column(chunks, TimeFormat(**time_format))
     except TimeError as error:
         raise ValueError(f"{name}, row {error.row + 1}: {error}") from None
     for row in np.flatnonzero(parsed == UNKNOWN_TIME)[:1]:
         raise ValueError(f"{name}, row {row + 1} has no time, and a series needs one in every row.")
-    return torch.from_numpy(parsed)
+    return parsed, settled
+
+
+def read_times(times: Any, name: str, time_format: dict[str, Any], time_defaults: dict[str, Any]) -> Tensor:
+    """int64 microseconds (n,) from one time or a column of them. `time_defaults` are the model's or the corpus's."""
+    return torch.from_numpy(_read_column(times, name, {"time_defaults": time_defaults} | time_format)[0])
 
 
 def _column(table: pd.DataFrame, name: str) -> pd.Series:
@@ -35,8 +40,8 @@ def _column(table: pd.DataFrame, name: str) -> pd.Series:
 
 def read_table(
     table: pd.DataFrame, time: str, columns: Sequence[str], time_format: dict[str, Any]
-) -> tuple[Tensor, Tensor]:
-    """The times (n,) and float64 values (n, columns), in the table's own order. An empty cell is NaN."""
+) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """The times (n,), the float64 values (n, columns) with NaN for an empty cell, and how the times were read."""
     if not len(table):
         raise ValueError("The table has no rows.")
     values = []
@@ -45,4 +50,5 @@ def read_table(
         values.append(pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan))
         for row in np.flatnonzero(~np.isfinite(values[-1]) & (cells.notna() & (cells != "")).to_numpy(bool))[:1]:
             raise ValueError(f"Column {name!r}, row {row + 1}: {cells.iloc[row]!r} is not a finite number.")
-    return read_times(_column(table, time), f"Column {time!r}", time_format), torch.from_numpy(np.stack(values, axis=1))
+    times, settled = _read_column(_column(table, time), f"Column {time!r}", time_format)
+    return torch.from_numpy(times), torch.from_numpy(np.stack(values, axis=1)), settled

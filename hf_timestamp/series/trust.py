@@ -35,13 +35,14 @@ def _each_row_alone(model: TrustTransformer, values: Tensor, times: Tensor) -> t
 
 def combine_sources(model: TrustTransformer, table: pd.DataFrame, time: str, **time_format: Any) -> pd.Series:
     """Each row's estimate: its sources' values, weighted by the trust in each at that time. NaN if it has none."""
-    times, values = read_table(table, time, model.config.sources, time_format)
+    time_format = {"time_defaults": model.config.time_defaults} | time_format
+    times, values, _ = read_table(table, time, model.config.sources, time_format)
     return pd.Series(_each_row_alone(model, values, times)[1].numpy(), table.index, name="estimate")
 
 
 def source_weights(model: TrustTransformer, at: Any, **time_format: Any) -> pd.DataFrame:
     """Each source's weight at each of the times `at`, when all sources speak and say the same. A row sums to 1."""
-    times = read_times(at, "`at`", time_format)
+    times = read_times(at, "`at`", time_format, model.config.time_defaults)
     values = torch.full((len(times), len(model.config.sources)), model.config.value_mean)
     index = pd.to_datetime(times.numpy(), unit="us", utc=True)
     return pd.DataFrame(_each_row_alone(model, values, times)[0].numpy(), index, model.config.sources)

@@ -25,16 +25,18 @@ from .records import read_record, write_record
 logger = logging.getLogger(__name__)
 
 TEST_SPLITS = ("heldout", "future")
+TEST_FRACTION = 0.05
 VALIDATION_FRACTION, VALIDATION_SPANS = 0.05, 7
 _NO_EFFECT = ("output_dir", "seed", "data_seed", "run_name", "disable_tqdm", "local_rank", "hub_token")
 
 
 def make_splits(corpus: datasets.Dataset, recipe: Recipe, validate: bool) -> dict[str, datasets.Dataset]:
     """Train, validation, held-out and future. With `validate`, the last two are cut from the training events too."""
-    fractions = recipe.heldout_fraction, recipe.future_fraction
-    splits = split_corpus(corpus, *fractions)
+    heldout = TEST_FRACTION if recipe.heldout_fraction is None else recipe.heldout_fraction
+    future = TEST_FRACTION if recipe.future_fraction is None else recipe.future_fraction
+    splits = split_corpus(corpus, heldout, future)
     if validate:
-        splits = split_corpus(splits["train"], *fractions, spans=9)
+        splits = split_corpus(splits["train"], heldout, future, spans=9)
     inner = split_corpus(splits["train"], VALIDATION_FRACTION, 0, VALIDATION_SPANS)
     found = {"train": inner["train"], "validation": inner["heldout"]} | {name: splits[name] for name in TEST_SPLITS}
     for name, part in found.items():

@@ -13,9 +13,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING
 from transformers.utils import cached_file
 from yaml import YAMLError
 
-from ..data.store import corpus_times
+from ..data.store import corpus_times, how_read
 from ..modeling import TASKS, TimestampConfig, TimestampProcessor
-from ..modeling.adapters import hub_options, weights_origin
+from ..modeling.adapter_base import Origin, hub_options
 from ..modeling.attaching import find_decoder
 from ..modeling.configuration_timestamp import (
     EMBEDDING_MODES,
@@ -26,27 +26,31 @@ from ..modeling.configuration_timestamp import (
     require_choice,
 )
 from ..modeling.rotary import probe_rope
-from ..modeling.times import parse_times
+from ..modeling.times import TimeFormat, parse_times
 from .fitting import (
     MIN_SOURCE_COUNT,
     calendar_cycles,
     check_sources,
     common_tokens,
+    fit_drift_turns,
     fit_knots,
+    fit_quantiles,
     fit_range,
     fit_sources,
     fit_time_scales,
     parse_cycles,
     search_cycles,
+    well_sampled,
     wording_signals,
 )
 from .loading import is_converted
 from .measuring import has_plain_head, measure_input, measure_output
 from .selfcheck import Probe
+from .trained_times import set_trained_spans
 
 logger = logging.getLogger(__name__)
 
-FOUND_CYCLE_GAIN = 8.0
+CYCLE_GAIN = 8.0
 LEXICON_SIZE = 10_000
 
 
@@ -81,7 +85,7 @@ def add_timestamps(
     sources: Sequence[str] | None = None,
     min_source_count: int = MIN_SOURCE_COUNT,
     cycles: Sequence[Any] | None = None,
-    drift_turns: float = TimestampConfig.drift_turns,
+    drift_turns: float | None = None,
     encoding: str = "fitted",
     encoding_dim: int = 32,
     lexicon_size: int = LEXICON_SIZE,
@@ -99,14 +103,14 @@ def add_timestamps(
     Args:
         name_or_path: A Hub name or a folder.
         mode: "ordinal", "embedding", "fixed_rotation", "rotation" or "both".
-        corpus: The training split, which gives the range and the sources.
+        corpus: The training split, which gives the range and the sources, and how times are read.
         time_range: The first and last time, in place of the corpus's.
         sources: The source names, in place of the corpus's.
         min_source_count: A source with fewer events in the corpus shares the "unknown" entry.
         cycles: Periods as names ("hour", "day", "week", "year"), seconds or timedeltas. By default, those that a
             search finds in the corpus's wording, and day, week and year as far as the corpus can resolve them.
-        drift_turns: How often the fastest drift oscillator turns in the range. Drift holds still outside the range, so
-            keep it well under the turns of a cycle that must carry on there.
+        drift_turns: How often the fastest drift oscillator turns in the range. By default 40, or a quarter of the
+            turns of the slowest cycle if that is fewer.
         encoding: "fitted", or the papers' own forms, "paper000" and "paper002".
         lexicon_size: How many of the corpus's commonest tokens have their logits follow the time directly.
         start_token: Whether the processor puts the end-of-text token before a text that has no BOS token.
@@ -126,11 +130,12 @@ def add_timestamps(
     require_choice("mode", mode, MODES)
     if lexicon_size < 0:
         raise ValueError(f"lexicon_size is {lexicon_size}; give 0 for no lexicon.")
-    if not 0 < drift_turns < 1e9:
+    if drift_turns is not None and not 0 < drift_turns < 1e9:
         raise ValueError(f"drift_turns is {drift_turns}; it must be a positive number.")
     times = None if corpus is None else corpus_times(corpus)
+    reading = {} if corpus is None else how_read(corpus)
     if time_range is not None:
-        bounds = parse_times([list(time_range)])
+        bounds = parse_times([list(time_range)], TimeFormat(time_defaults=reading.get("time_defaults")))
         if len(bounds) != 2 or bounds[0] > bounds[1]:
             raise ValueError(f"time_range is {time_range!r}; give the first time and then the last.")
         origin_us, range_us = fit_range(bounds)
@@ -145,13 +150,16 @@ def add_timestamps(
         if not sources and corpus is not None and "source" in corpus.column_names:
             logger.warning(f"No source has {min_source_count} events, so the model has no source embeddings.")
     sources = check_sources(sources)
+    if times is not None:
+        times = times[(origin_us <= times) & (times <= origin_us + range_us)]
+    calendar = calendar_cycles(range_us, times)
+    usual_cycles = calendar if times is None else well_sampled(calendar, range_us, times)
     config = TimestampConfig(
         mode=mode,
         origin_us=origin_us,
         range_us=range_us,
-        cycles_seconds=calendar_cycles(range_us, times) if cycles is None else parse_cycles(cycles),
+        cycles_seconds=usual_cycles if cycles is None else parse_cycles(cycles),
         knots_us=[] if times is None else fit_knots(times, origin_us, origin_us + range_us),
-        drift_turns=drift_turns,
         encoding=encoding,
         encoding_dim=encoding_dim,
         angles=angles,
@@ -160,6 +168,8 @@ def add_timestamps(
         num_sources=len(sources) + 1 if sources else 0,
         base_model_name=None if os.path.isdir(name_or_path) else str(name_or_path),
     )
+    if times is not None and len(times):
+        config.num_events, config.quantiles_us = len(times), fit_quantiles(times)
     if time_scales is not None:
         config.generator_seconds = sorted(parse_cycles(time_scales))
         if generator is None or len(config.generator_seconds) != 2:
@@ -189,15 +199,18 @@ def add_timestamps(
         encoder,
         unordered,
         chat_template=tokenizer.chat_template,
+        **reading,
     )
     embeds = mode in EMBEDDING_MODES and encoding == "fitted"
     if corpus is not None and cycles is None and (embeds or (mode in LEARNED_ROTATION_MODES and angles == "fitted")):
-        found = search_cycles(*wording_signals(corpus, processor), encoding_dim, config.cycles_seconds)
+        found = search_cycles(*wording_signals(corpus, processor), encoding_dim, calendar)
         config.found_cycles_seconds, config.cycles_seconds = found, list(dict.fromkeys(found + config.cycles_seconds))
+    config.drift_turns = drift_turns or fit_drift_turns(range_us, config.cycles_seconds)
     backbone = TASKS[config.task].backbone_class.from_pretrained(name_or_path, dtype=dtype, **load_kwargs)
     tokens = common_tokens(corpus, processor, lexicon_size) if causal and config.can_have_lexicon else ()
     model, processor.can_pack = wrap(backbone, config, tokens)
-    model.processor, model.origin = processor, weights_origin(name_or_path, hub)
+    model.processor, model.origin = processor, Origin.of(model, name_or_path, hub)
+    set_trained_spans(model, [])
     return model, processor
 
 
@@ -226,9 +239,9 @@ def wrap(backbone: Any, config: TimestampConfig, tokens: Any = ()) -> tuple[Any,
             'turned. Use mode="embedding".'
         )
     model = TASKS[config.task](config, backbone).eval()
-    if (encoding := model.time_channel.encoding) is not None:
-        # A cycle that the search found is known to matter, so it starts louder than the oscillators that only might.
-        encoding.periodic_norm.weight.data[: 2 * len(config.found_cycles_seconds)] = FOUND_CYCLE_GAIN
+    if (encoding := model.time_channel.encoding) is not None and config.encoding == "fitted":
+        # True cycles start louder than drift, so that what repeats is learned through them and carries on.
+        encoding.periodic_norm.weight.data[: 2 * len(config.cycles_seconds)] = CYCLE_GAIN
     if (lexicon := model.time_channel.lexicon) is not None:
         lexicon.tokens.copy_(torch.as_tensor(tokens))
     return model, probe.check(model)

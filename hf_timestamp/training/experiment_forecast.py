@@ -41,7 +41,7 @@ def forecast_run(signal: str, span: str, seed: int, validate: bool = False, **se
     future = future_fifth(table)
     model = fit_forecaster(table[~future], "time", "value", seed=seed, **settings)
     targets, generator = torch.from_numpy(np.flatnonzero(future)), torch.Generator().manual_seed(seed)
-    batch = forecast_batch(*read_series(table, "time", "value", {}), targets, model.config, generator)
+    batch = forecast_batch(*read_series(table, "time", "value", {})[:2], targets, model.config, generator)
     with torch.no_grad():
         errors = model(**batch).prediction - batch["labels"]
     return {

@@ -45,13 +45,19 @@ def text_run(seed: int, search: bool, steps: int = 300) -> dict[str, Any]:
     posts = planted_posts(sentences, seed)
     corpus, recipe = (
         load_corpus(posts),
-        Recipe({} if search else {"cycles": []}, sampling="single", sampled_tokens=1024, future_fraction=0.2),
+        Recipe(
+            {} if search else {"cycles": []},
+            sampling="single",
+            sampled_tokens=1024,
+            heldout_fraction=0.05,
+            future_fraction=0.2,
+        ),
     )
     with tempfile.TemporaryDirectory() as folder:
         settings = {"max_steps": steps, "per_device_train_batch_size": 16, "seed": seed, "save_strategy": "no"}
         args = TrainingArguments(folder, **TRAINING_DEFAULTS | settings | {"logging_strategy": "no"})
         model, processor, _ = finetune(MODEL, corpus, recipe, args, max_eval_contexts=1)
-    future = split_corpus(corpus, recipe.heldout_fraction, recipe.future_fraction)["future"][-SCORED_EVENTS:]
+    future = split_corpus(corpus, heldout=0.05, future=0.2)["future"][-SCORED_EVENTS:]
     rng = np.random.default_rng(seed)
     shuffled = load_corpus(posts.assign(timestamp=rng.permutation(posts.timestamp)))
     return {

@@ -11,11 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..data.outliers import usual_range, without_outliers
 from ..data.store import corpus_labels, corpus_times
 from ..data.timelines import tokenize_corpus
-from ..modeling import TimestampProcessor
+from ..modeling import TimestampConfig, TimestampProcessor
 from ..modeling.clock import CYCLE_SECONDS, SECOND_US, UNKNOWN_TIME
 from ..modeling.instants import format_period, format_time
+from ..modeling.source_names import as_name
 from .periods import find_periods
 
 logger = logging.getLogger(__name__)
@@ -24,12 +26,15 @@ MAX_SOURCES = 1_000_000
 DEFAULT_CYCLES = ("day", "week", "year")
 MAX_FOUND_CYCLES = 8
 MIN_SOURCE_COUNT = 3
-SPANS = 11
+DRIFT_SLOWER_BY = 4
+SPANS, QUANTILE_SHARES = 11, 64
+# With fewer distinct times than this to a turn, and in all, a cycle's phase only tells those times apart.
+TIMES_A_TURN, MANY_TIMES = 3, 1000
 SEARCH_EVENTS, SEARCH_TOKENS, SEARCH_CHANNELS = 30_000, 256, 64
 
 
 def fit_range(times: np.ndarray) -> tuple[int, int]:
-    """The origin and the length of the range, in microseconds."""
+    """The origin and the length of the range, in microseconds. Lone times far from the rest lie outside it."""
     known = times[times != UNKNOWN_TIME]
     if not len(known):
         raise ValueError("No event has a time. Check the time column.")
@@ -38,7 +43,20 @@ def fit_range(times: np.ndarray) -> tuple[int, int]:
             f"There is only a single distinct time, {format_time(known[0])}, and a model needs at least two to learn "
             "anything about time. Check the time column."
         )
-    return int(known.min()), int(known.max() - known.min())
+    first, last = usual_range(known)
+    if len(outliers := known[(known < first) | (known > last)]):
+        logger.warning(
+            f"{len(outliers):,} of {len(known):,} times, such as {format_time(outliers[0])}, lie far from the rest. "
+            f"The range is {format_time(first)} to {format_time(last)}, and they are learned as its nearer end."
+        )
+    return first, last - first
+
+
+def fit_quantiles(times: np.ndarray, earlier_us: Sequence[int] = (), earlier_events: int = 0) -> list[int]:
+    """Times that cut these events into equal shares, together with those that had the quantiles `earlier_us`."""
+    points = np.concatenate([times, np.array(earlier_us, dtype=np.int64)])
+    weights = np.append(np.ones(len(times)), np.full(len(earlier_us), earlier_events / max(len(earlier_us), 1)))
+    return np.quantile(points, np.linspace(0, 1, QUANTILE_SHARES + 1), weights=weights, method="inverted_cdf").tolist()
 
 
 def fit_knots(times: np.ndarray, first_us: int, last_us: int) -> list[int]:
@@ -69,7 +87,7 @@ def calendar_cycles(range_us: int, times: np.ndarray | None = None) -> list[floa
     A corpus of whole dates says nothing about noon, so a daily cycle would give noon an untrained encoding.
     """
     cycles = [CYCLE_SECONDS[name] for name in DEFAULT_CYCLES if range_us >= 2 * CYCLE_SECONDS[name] * SECOND_US]
-    if times is None:
+    if times is None or not len(times):
         return cycles
     known = times[:: len(times) // 100_000 + 1]
     known = known[known != UNKNOWN_TIME]
@@ -77,10 +95,23 @@ def calendar_cycles(range_us: int, times: np.ndarray | None = None) -> list[floa
     return [s for s in cycles if abs(np.exp(2j * math.pi * (known / SECOND_US % s) / s).mean()) < 0.98]
 
 
+def well_sampled(cycles: Sequence[float], range_us: int, times: np.ndarray) -> list[float]:
+    """Those cycles that the times fill. With one address a year, the weekday would only be a name for the address."""
+    distinct = len(np.unique(times))
+    return [seconds for seconds in cycles if distinct >= min(TIMES_A_TURN * range_us / SECOND_US / seconds, MANY_TIMES)]
+
+
+def fit_drift_turns(range_us: int, cycles_seconds: Sequence[float]) -> float:
+    """Drift holds still outside the range. If it could stand in for a cycle, that would stop there too."""
+    limits = [max(range_us / SECOND_US / period / DRIFT_SLOWER_BY, 1.0) for period in cycles_seconds]
+    return min([TimestampConfig.drift_turns, *limits])
+
+
 def search_cycles(
     times: np.ndarray, signals: np.ndarray, encoding_dim: int, calendar: Sequence[float] = ()
 ) -> list[float]:
     """Runs the period search, with room left in the bank for drift. A `calendar` cycle that it finds is made exact."""
+    times = without_outliers(times)
     range_seconds = np.ptp(times[times != UNKNOWN_TIME]) / SECOND_US if (times != UNKNOWN_TIME).any() else 0
 
     def snapped(period: float) -> float:
@@ -149,4 +180,4 @@ def check_sources(sources: Sequence[Any]) -> list[str]:
             f"There are {len(sources):,} sources, and the limit is {MAX_SOURCES:,}. Raise --min-source-count "
             "(min_source_count= in Python), so that more of the rare ones share the unknown entry."
         )
-    return list(dict.fromkeys(map(str, sources)))
+    return list(dict.fromkeys(name for name in map(as_name, sources) if name is not None))

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from scipy import fft, optimize, signal, special
 
+from ..data.outliers import without_outliers
 from ..modeling.clock import SECOND_US, UNKNOWN_TIME
 
 MIN_TURNS, MAX_TURNS = 2.0, 2**16
@@ -168,7 +169,7 @@ def find_periods(times: np.ndarray, signals: np.ndarray, limit: int = 8) -> list
         times: int64 microseconds (n,), regular or not, in any order.
         signals: (n,) or (n, channels). A cycle may show in any of the channels.
     """
-    known = times != UNKNOWN_TIME
+    known = without_outliers(times) != UNKNOWN_TIME
     times, y = times[known], np.asarray(signals, dtype=float).reshape(len(known), -1)[known]
     distinct = np.unique(times)
     y = y[:, y.std(axis=0) > 0] if len(y) else y

@@ -8,22 +8,25 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import HfApi
 from huggingface_hub.errors import HFValidationError
 from transformers import Trainer
 
 from ..modeling import TimestampConfig
 from ..modeling.cards import is_replaceable, write_card
-from ..modeling.hub import has_local_base, upload_checkpoint
+from ..modeling.hub import has_local_base, refuse_adapter_over_model, upload_checkpoint
+from ..modeling.privacy import open_repository
 from .loading import is_converted, load_checkpoint
-from .records import RESULTS_FILE, read_record
+from .records import RESULTS_FILE, read_record, saving_to
 
 logger = logging.getLogger(__name__)
 
 
 def _merge(adapter: Path, folder: str) -> None:
     model, processor = load_checkpoint(adapter)
-    model.save_pretrained(folder)
-    processor.save_pretrained(folder)
+    with saving_to(folder):
+        model.save_pretrained(folder)
+        processor.save_pretrained(folder)
     write_card(folder, model.config, read_record(adapter / RESULTS_FILE))
     if not is_replaceable(adapter / "README.md"):
         shutil.copy(adapter / "README.md", folder)
@@ -35,7 +38,7 @@ def push_checkpoint(
     """Uploads a folder's weights, code, processor and card, and changes nothing in it.
 
     Args:
-        private: A new repository is private unless this is False.
+        private: Unless this is False, a new repository is private and a public one is refused.
         merge: Uploads an adapter merged into its base. One whose base is a local folder is always merged.
         options: `token`, `revision`, `commit_message`, `commit_description` and `create_pr`.
     """
@@ -65,6 +68,11 @@ class PushingTrainer(Trainer):
     def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
         self.args.hub_private_repo = self.args.hub_private_repo is not False
         super().init_hf_repo(*args, **kwargs)
+        if self.is_world_process_zero():  # what a push would refuse is refused before any training
+            api, origin = HfApi(token=self.args.hub_token), self.model.origin
+            open_repository(api, self.hub_model_id, self.args.hub_private_repo)
+            if hasattr(self.model, "peft_config") and origin is not None and "revision" in origin.place:
+                refuse_adapter_over_model(api, self.hub_model_id, self.args.hub_revision)
 
     def push_folder(self, folder: str | os.PathLike, commit_message: str | None, **options: Any) -> Any:
         if not self.is_world_process_zero():

@@ -35,8 +35,8 @@ class Recipe:
     sampled_tokens: int | None = None
     lora_rank: int | None = None
     freeze_backbone: bool = False
-    heldout_fraction: float = 0.05
-    future_fraction: float = 0.05
+    heldout_fraction: float | None = None  # None leaves it to the command
+    future_fraction: float | None = None
 
 
 def choose_trainable(model: Any, recipe: Recipe) -> Any:

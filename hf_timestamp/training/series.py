@@ -84,7 +84,7 @@ def fit_forecaster(
         settings: Fields of `ForecastConfig`, such as `horizon`, `sampling` and `encoding`; and of `TimeFormat`.
     """
     settings, time_format = _split_settings(ForecastConfig, settings)
-    times, values = read_series(table, time, value, time_format)
+    times, values, settings["time_defaults"] = read_series(table, time, value, time_format)
     settings.setdefault("drift_turns", len(times) / 4)  # enough to tell the latest rows apart
     config = ForecastConfig(**_fitted_settings(times, values, values, cycles, settings))
     require_choice("sampling", config.sampling, ("ordered", "random"))
@@ -129,7 +129,7 @@ def fit_trust(
     if isinstance(sources, str) or len(set(sources)) < 2 or truth in sources:
         raise ValueError(f"`sources` must list at least two columns, and {truth!r}, the truth, cannot be one of them.")
     settings, time_format = _split_settings(TrustConfig, settings)
-    times, cells = read_table(table, time, [truth, *sources], time_format)
+    times, cells, settings["time_defaults"] = read_table(table, time, [truth, *sources], time_format)
     usable = ~cells[:, 0].isnan() & ~cells[:, 1:].isnan().all(dim=1)
     if not usable.all():
         lacking = int((~usable).sum())

@@ -13,9 +13,12 @@ from transformers import ProgressCallback, TrainerCallback, default_data_collato
 from transformers.trainer_utils import has_length
 
 from ..data.collator import collator_for
+from ..modeling.cards import is_replaceable
 from .loss import has_linear_head, head_loss
 from .publishing import PushingTrainer
+from .records import read_record, saving_to
 from .sharding import shard_time_channel
+from .trained_times import set_trained_spans, spans_of, trained_spans
 from .vocabulary import Sampling, default_sample
 
 TIME_LEARNING_RATE = 3e-3
@@ -52,6 +55,8 @@ class TimestampTrainer(PushingTrainer):
 
     It stops on a non-finite loss, and resumes from the last checkpoint that was saved whole. With a processor as
     `processing_class`, the collator defaults to the one for the model's task.
+
+    It records in the config which times the model has been trained on, and that those of `eval_dataset` were kept out.
 
     Args:
         sampled_tokens: If not 0, a training softmax covers its example's own tokens and a sample of this many others.
@@ -133,7 +138,24 @@ class TimestampTrainer(PushingTrainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
             resume_from_checkpoint = last_whole_checkpoint(str(self.args.output_dir))
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        spans = [*trained_spans(self.model), *spans_of(self.train_dataset, self.eval_dataset)]
+        if resume_from_checkpoint and (saved := read_record(Path(resume_from_checkpoint, "config.json"))):
+            if changed := self.model.config.differences(saved):
+                raise ValueError(
+                    f"{resume_from_checkpoint} was made with another {', '.join(changed)} than this model, so its "
+                    "weights do not fit. Resume with the corpus and the settings of its own run."
+                )
+            spans += saved.get("trained_spans_us") or []
+        set_trained_spans(self.model, spans)
+        try:
+            output = super().train(resume_from_checkpoint, *args, **kwargs)
+        except Exception:
+            for callback in self.callback_handler.callbacks:
+                if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
+                    callback.training_bar.close()  # or the error would land on the bar's line
+            raise
+        set_trained_spans(self.model, spans)
+        return output
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if self.state.global_step >= self.state.max_steps:  # resumed at the very end; the stock loop would step again
@@ -147,12 +169,28 @@ class TimestampTrainer(PushingTrainer):
             self._stop(f"The loss is not finite ({loss.item()}) at step {self.state.global_step + 1}")
         return loss
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         shards = (p.to_local() if hasattr(p, "to_local") else p for p in self.model.parameters())
         faults = torch.tensor(sum(not shard.isfinite().all() for shard in shards), device=self.args.device)
         if self.accelerator.reduce(faults) if self.is_fsdp_enabled else faults:
             self._stop(f"The weights are not finite after step {self.state.global_step}")
-        super().save_model(*args, **kwargs)
+        super().save_model(output_dir, _internal_call)
+
+    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        card = Path(output_dir or str(self.args.output_dir), "README.md")
+        own_card = card.read_bytes() if self.args.should_save and not is_replaceable(card) else None
+        with saving_to(card.parent):
+            super()._save(output_dir, *args, **kwargs)
+        if own_card is not None:  # PEFT rewrites the metadata of any card that it finds
+            card.write_bytes(own_card)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        set_trained_spans(self.model, self.model.config.trained_spans_us)
+        super()._save_checkpoint(*args, **kwargs)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        with saving_to(output_dir):
+            super()._save_optimizer_and_scheduler(output_dir)
 
     def _clip_grad_norm(self, model: Any) -> Any:
         if self.is_fsdp_enabled and not self.accelerator.is_fsdp2:  # the first FSDP can clip only all its parameters
@@ -164,15 +202,14 @@ class TimestampTrainer(PushingTrainer):
         return self.accelerator.clip_grad_norm_(others, self.args.max_grad_norm)
 
     def _stop(self, problem: str) -> None:
-        if progress := self.pop_callback(ProgressCallback):  # or the message would land on the bar's line
-            progress.on_train_end(self.args, self.state, self.control)
         raise FloatingPointError(
             f"{problem}, so training has stopped; earlier checkpoints are kept. Lower --learning-rate or "
             "--time-learning-rate, and prefer bf16 to fp16."
         )
 
     def _save_rng_state(self, output_dir: str) -> None:
-        super()._save_rng_state(output_dir)
+        with saving_to(output_dir):
+            super()._save_rng_state(output_dir)
         self.accelerator.wait_for_everyone()  # the state file, which marks the checkpoint as whole, comes next
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
