@@ -1,4 +1,5 @@
 import json
+import string
 
 import numpy as np
 import pandas as pd
@@ -122,7 +123,8 @@ def test_a_corpus_s_counts_place_a_word_that_the_model_has_not_learned(trained):
     table = table.assign(body=table.body + np.where(rare, "QJKVWZ", ""))
     wording = count_wording(load_corpus(table), processor)
     alone, sharpened = (date_text(model, processor, "abQJKVWZca", wording=each) for each in (None, wording))
-    assert sharpened.probabilities["2003"].sum() > max(2 * alone.probabilities["2003"].sum(), 0.3)
+    before, after = (each.probabilities.groupby(lambda time: time.year).sum() for each in (alone, sharpened))
+    assert after.idxmax() == 2003 != before.idxmax() and after[2003] > 20 * before[2003]
     rest = wording.without(load_corpus(table[rare]), processor)
     assert (rest.counts.sum(axis=1) == count_wording(load_corpus(table[~rare]), processor).counts.sum(axis=1)).all()
     assert rest.counts.min() == 0
@@ -133,7 +135,8 @@ def test_a_corpus_s_counts_place_a_word_that_the_model_has_not_learned(trained):
 def test_texts_are_dated_where_the_events_are(backbone, with_counts):
     rng = np.random.default_rng(0)
     years = np.concatenate([rng.uniform(0, 14, 30), rng.uniform(14, 22, 2000)])
-    words = [" ".join(map(str, rng.normal(300 + 20 * year, 60, 8).astype(int))) for year in years]
+    letters = np.array(list(string.ascii_lowercase))  # one token each, and later years favour later letters
+    words = ["".join(letters[rng.normal(year + 1, 2, 12).round().astype(int).clip(0, 25)]) for year in years]
     table = pd.DataFrame(
         {"text": words, "timestamp": pd.Timestamp("2004", tz="UTC") + pd.to_timedelta(365 * years, "D")}
     )

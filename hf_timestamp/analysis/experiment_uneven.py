@@ -18,7 +18,7 @@ from .wording import count_wording
 
 MODEL = "EleutherAI/pythia-14m"
 THIN_BEFORE, KEPT_SHARE = "2018", 0.005
-STEPS, TEXTS, YEAR = 200, 200, pd.Timedelta(days=365.2425)
+STEPS, TEXTS, YEAR = 200, 100, pd.Timedelta(days=365.2425)
 
 
 def _errors(guesses: Any, truth: pd.Series) -> dict[str, float]:
