@@ -16,9 +16,9 @@ from tiny_configs import VOCABULARY, tiny_model
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hf_timestamp import TimestampConfig
-from hf_timestamp.training.conversion import wrap
+from hf_timestamp.conversion.backbone_checks import perturbed
+from hf_timestamp.conversion.convert import wrap_backbone
 from hf_timestamp.training.records import read_record, write_record
-from hf_timestamp.training.selfcheck import perturbed
 
 MODES = ("embedding", "rotation")
 RANGE_US, LENGTH, PADDING = 10**15, 12, 3
@@ -66,7 +66,7 @@ def try_mode(backbone: torch.nn.Module, mode: str) -> str:
     """ "yes", "refused: ..." or "WRONG: ...". A check that the bare backbone fails too is not held against time."""
     config = TimestampConfig(mode=mode, range_us=RANGE_US, knots_us=[0, RANGE_US], num_sources=3, encoding_dim=16)
     try:
-        model, _ = wrap(copy.deepcopy(backbone), config, range(50) if mode == "embedding" else ())
+        model, _ = wrap_backbone(copy.deepcopy(backbone), config, range(50) if mode == "embedding" else ())
     except ValueError as error:
         return f"refused: {error}"
     plain = {"input_ids": IDS, "attention_mask": torch.ones_like(IDS)}

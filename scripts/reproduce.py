@@ -18,17 +18,17 @@ import json
 import os
 from pathlib import Path
 
-from hf_timestamp.analysis.experiment_backtest import backtest_tables
-from hf_timestamp.analysis.experiment_dating import dating_tables
-from hf_timestamp.analysis.experiment_receipt import receipt_tables
-from hf_timestamp.analysis.experiment_uneven import uneven_tables
-from hf_timestamp.training.experiment_facts import facts_tables
-from hf_timestamp.training.experiment_forecast import forecast_tables
-from hf_timestamp.training.experiment_latest import latest_tables
-from hf_timestamp.training.experiment_polls import polls_tables
-from hf_timestamp.training.experiment_text import text_tables
-from hf_timestamp.training.experiment_trust import ARMS, trust_run, trust_tables
-from hf_timestamp.training.jobs import Runner
+from experiments.backtest import backtest_tables
+from experiments.dating import dating_tables
+from experiments.facts import facts_tables
+from experiments.forecast import forecast_tables
+from experiments.jobs import Runner
+from experiments.latest import latest_tables
+from experiments.polls import polls_tables
+from experiments.receipt import receipt_tables
+from experiments.text import text_tables
+from experiments.trust import ARMS, trust_run, trust_tables
+from experiments.uneven import uneven_tables
 
 TABLES = {
     "backtest": backtest_tables,

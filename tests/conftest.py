@@ -5,6 +5,8 @@ import pytest
 import torch
 from helpers import add_timestamps_with_weights, posts, save_backbone
 
+from hf_timestamp import load_corpus
+
 torch.set_num_threads(1)
 datasets.disable_progress_bars()
 
@@ -40,3 +42,8 @@ def posts_csv(tmp_path_factory):
     path = tmp_path_factory.mktemp("corpus") / "posts.csv"
     posts().to_csv(path, index=False)
     return str(path)
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    return load_corpus(posts(), source="author")

@@ -6,11 +6,21 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    PreTrainedTokenizerFast,
+    TrainingArguments,
+)
 
-from hf_timestamp import add_timestamps
+from hf_timestamp import TimelineDataset, TimestampTrainer, add_timestamps
+from hf_timestamp.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -89,7 +99,7 @@ def launch_two(script, flags):
     launch = "-m accelerate.commands.launch --multi_gpu --num_processes 2 --num_machines 1 --mixed_precision no"
     launch += f" --dynamo_backend no --main_process_ip 127.0.0.1 --main_process_port {port}"
     command = [sys.executable, *launch.split(), ROOT / f"scripts/{script}.py", *flags]
-    subprocess.run(command, env=os.environ | ONE_THREAD, check=True, timeout=300)
+    subprocess.run(command, env=os.environ | ONE_THREAD | {"PYTHONPATH": str(ROOT / "tests")}, check=True, timeout=300)
 
 
 def us(text):
@@ -102,3 +112,104 @@ def close(found, expected, tolerance=1e-4):
 
 def gap(one, other):
     return (one - other).abs().max().item()
+
+
+def arguments(folder, **settings):
+    quiet = {"use_cpu": True, "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1}
+    return TrainingArguments(str(folder), **quiet | {"max_steps": 4} | settings)
+
+
+def trainer_for(model, processor, corpus, args, **options):
+    contexts = TimelineDataset(corpus, processor, 32)
+    return TimestampTrainer(model=model, args=args, train_dataset=contexts, processing_class=processor, **options)
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def refusal(capsys, *argv):
+    with pytest.raises(SystemExit) as stop:
+        main(list(map(str, argv)))
+    error = capsys.readouterr().err
+    assert stop.value.code == 1 and "Traceback" not in error
+    assert error.splitlines()[-1].startswith("hf-timestamp: error: ")
+    return error.splitlines()[-1]
+
+
+ROWS = {
+    "text": [["first event", "second"], "short", ["a", "bb", "a third one"]],
+    "timestamps": [["2001-01-01", "2003-05-06T07:00"], "2011-11-11", ["2004", None, "2019"]],
+    "sources": [["ann", "bo"], "bo", "nobody"],
+}
+
+
+CASES = [("llama", mode) for mode in MODES] + [("gpt_neox", "both"), ("gemma3_text", "both")]
+CASES += [("gpt2", "embedding"), ("bloom", "embedding")]
+
+
+def row(processor, number, **options):
+    return processor(**{name: values[number : number + 1] for name, values in ROWS.items()}, **options)
+
+
+def logits(model, processor, time, source=None):
+    return model(**processor("The state of the Union", time, source, return_tensors="pt")).logits
+
+
+GENERATION = {"max_new_tokens": 6, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+
+
+def generated(model, inputs, **options):
+    torch.manual_seed(0)
+    output = model.generate(**inputs, **GENERATION | options)
+    return output.sequences, torch.stack(output.logits, dim=1)
+
+
+ENCODERS = [("bert", "embedding"), ("roberta", "embedding"), ("modernbert", "embedding"), ("modernbert", "rotation")]
+
+
+def save_encoder(family, folder):
+    tokenizer = byte_tokenizer(bos=False)
+    marks = [("<s>", 1), ("</s>", 2)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=marks)
+    tokenizer.add_special_tokens({"pad_token": "<pad>", "mask_token": "<mask>"})
+    tokenizer.save_pretrained(folder)
+    ids = {"vocab_size": 260, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **SIZES, **ids, intermediate_size=48, initializer_range=0.2)
+    AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
+    return tokenizer
+
+
+def lora(**options):
+    return LoraConfig(**{"task_type": "CAUSAL_LM", "target_modules": "all-linear", "r": 2} | options)
+
+
+def saved_adapter(model, folder):
+    model = get_peft_model(model, lora(init_lora_weights=False))
+    shake(model.time_channel.modules_to_save)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def planted(period_days, shuffle=False):
+    rng = np.random.default_rng(0)
+    days = rng.random(1500) * 400
+    words = np.where(rng.random(1500) < 0.5 + 0.4 * wave(days, period_days), "XYZ", "QRS")
+    texts = [f"{''.join(rng.choice(list('abcdefghijk '), 3))} {word}" for word in words]
+    times = pd.Timestamp("2020") + pd.to_timedelta(rng.permutation(days) if shuffle else days, unit="D")
+    return pd.DataFrame({"text": texts, "timestamp": times})
+
+
+CALL = {"text": ["The state", "of"], "timestamps": ["2003-12-08", None], "sources": "ann", "return_tensors": "pt"}
+
+
+def wave(days, period):
+    return np.sin(2 * np.pi * days / period)
+
+
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": " user? ", "timestamp": "2003", "source": "ann"},
+    {"role": "assistant", "content": "user", "timestamp": "2015", "source": "bo"},
+]

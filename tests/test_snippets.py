@@ -11,19 +11,33 @@ import numpy as np
 import pandas as pd
 import pytest
 from benchmarks import billion, interfaces, losses, training
-from helpers import CHAT_TEMPLATE, ROOT, SIZES, launch_two, posts, save_backbone
-from test_heads import save_encoder
+from experiments import backtest, facts, jobs, receipt, text, trust, uneven
+from helpers import CHAT_TEMPLATE, ROOT, SIZES, launch_two, posts, save_backbone, save_encoder
 from transformers import AutoTokenizer
 
-from hf_timestamp.analysis import experiment_backtest, experiment_receipt, experiment_uneven
 from hf_timestamp.cli.main import main
-from hf_timestamp.training import experiment_facts, experiment_text, experiment_trust, jobs, publishing
+from hf_timestamp.training import checkpoints
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("model_cards/*.md"))]
 CAUSAL = ("EleutherAI/pythia-14m", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
 SHORT = "--max-steps 2 --context-length 32 --max-eval-contexts 4 --per-device-train-batch-size 2".split()
 
 QUICK = "--compile no --seconds 0 --repeats 1 --steps 1 --events 150 --tokens 8 --batch-size 2 --seeds 0".split()
+
+
+# What each command must print. A table has a row of names, and then a row with a number.
+NUMBER = r"\d\.\d"
+PRINTS = {
+    "demo": r"shuffled dates.*\[2020-01-01\] The greatest danger",
+    "train": rf"held-out +{NUMBER}.*The checkpoint is in",
+    "compare": rf"Scores, future.*{NUMBER}.*The report is",
+    "evaluate": rf"time unknown.*{NUMBER}",
+    "generate": r"^\[\d{4}-\d\d",
+    "inspect": rf"Periods of the embedding.*{NUMBER}%",
+    "date": r"(best guess|comes next).*\d{4}-\d\d-\d\d",
+    "trust": rf"(attention|alignment|claims).*{NUMBER}",
+    "push": "^Pushed: nowhere",
+}
 
 
 def blocks(page):
@@ -39,9 +53,9 @@ def stand_ins(tmp_path_factory):
         AutoTokenizer.from_pretrained(folder / name, chat_template=CHAT_TEMPLATE).save_pretrained(folder / name)
     save_encoder("modernbert", folder / "answerdotai/ModernBERT-base")
     frame.to_csv(folder / "posts.csv", index=False)
-    text, times, noise = frame.body, frame.created_at, np.random.default_rng(0).random((5, len(frame)))
+    body, times, noise = frame.body, frame.created_at, np.random.default_rng(0).random((5, len(frame)))
     labels = dict(zip("y_tests y_lib y_changelog y_guides y_activerecord".split(), noise > 0.5, strict=True))
-    events = pd.DataFrame({"text": text, "timestamp": times, "source": frame.author})
+    events = pd.DataFrame({"text": body, "timestamp": times, "source": frame.author})
     events.assign(**labels).to_parquet(folder / "rails_commits.parquet")
     events.rename(columns={"timestamp": "date"}).to_parquet(folder / "sotu.parquet")
     races = {
@@ -52,8 +66,8 @@ def stand_ins(tmp_path_factory):
     events.assign(margin_poll=noise[0], margin_actual=noise[1, frame.index // 6], **races).to_parquet(
         folder / "polls.parquet"
     )
-    facts = {"text": "It is " + text, "timestamp": times, "query": "It is _X_.", "answer": text}
-    pd.DataFrame(facts).to_parquet(folder / "officeholders.parquet")
+    holders = {"text": "It is " + body, "timestamp": times, "query": "It is _X_.", "answer": body}
+    pd.DataFrame(holders).to_parquet(folder / "officeholders.parquet")
     pd.DataFrame({"date": times, "units": noise[0]}).to_csv(folder / "sales.csv")
     readings = dict(zip(["reference", "north", "south", "roof"], noise, strict=False))
     pd.DataFrame({"time": times} | readings).to_csv(folder / "readings.csv")
@@ -63,15 +77,21 @@ def stand_ins(tmp_path_factory):
 
 
 class QuickRunner:
-    """Runs an experiment's first job for two steps, and gives every job that result."""
+    """Runs each of an experiment's jobs for two steps, with its first seed alone. `arms` gets those that it names."""
+
+    arms = set()
 
     def __init__(self, *args):
         pass
 
     def run(self, function, work):
         work = list(work)
-        result = function(**work[0][1] | {"steps": 2})
-        return pd.DataFrame(labels | result for labels, _ in work)
+        first_seed = work[0][1].get("seed")
+        work = [(labels, settings) for labels, settings in work if settings.get("seed") == first_seed]
+        results = [function(**settings | {"steps": 2}) for _, settings in work]
+        self.arms.update(labels["arm"] for labels, _ in work if "arm" in labels)
+        assert len(results) == 1 or len(set(map(repr, results))) > 1, "No setting had any effect."
+        return pd.DataFrame(labels | result for (labels, _), result in zip(work, results, strict=True))
 
 
 @pytest.fixture
@@ -85,12 +105,12 @@ def workplace(stand_ins, tmp_path, monkeypatch):
     addresses = pd.DataFrame({"text": "So. It is a short sentence. " + posts().body, "date": posts().created_at})
     monkeypatch.setattr(sotu, "load", lambda **options: addresses)
     monkeypatch.setattr(jobs, "Runner", QuickRunner)
-    monkeypatch.setattr(experiment_facts, "BATCH", 4)
-    monkeypatch.setattr(experiment_text, "WORDS", ("m", "e"))  # one token each
-    monkeypatch.setattr(experiment_trust, "trust_run", partial(experiment_trust.trust_run, steps=2))
-    monkeypatch.setattr(experiment_backtest, "WINDOW", "2 years")
-    monkeypatch.setattr(experiment_receipt, "QUESTIONS", 4)
-    monkeypatch.setattr(experiment_uneven, "THIN_BEFORE", "2005")
+    monkeypatch.setattr(facts, "BATCH", 4)
+    monkeypatch.setattr(text, "WORDS", ("m", "e"))  # one token each
+    monkeypatch.setattr(trust, "trust_run", partial(trust.trust_run, steps=2))
+    monkeypatch.setattr(backtest, "WINDOW", "2 years")
+    monkeypatch.setattr(receipt, "QUESTIONS", 4)
+    monkeypatch.setattr(uneven, "THIN_BEFORE", "2005")
     monkeypatch.setattr(billion, "BILLION", SIZES | {"intermediate_size": 8})
     monkeypatch.setattr(interfaces, "TOKENS", 32)
     monkeypatch.setattr(training, "CONTEXT", 32)
@@ -99,34 +119,46 @@ def workplace(stand_ins, tmp_path, monkeypatch):
     for name in ("fit_forecaster", "fit_trust"):
         monkeypatch.setattr(hf_timestamp, name, partial(getattr(hf_timestamp, name), steps=2), raising=False)
     commit = type("Commit", (), {"commit_url": "nowhere"})  # test_push.py covers the upload itself
-    monkeypatch.setattr(publishing, "upload_checkpoint", lambda *args, **options: commit)
+    monkeypatch.setattr(checkpoints, "upload_checkpoint", lambda *args, **options: commit)
     return tmp_path
 
 
-def run_command(words, monkeypatch):
+def run_command(words, monkeypatch, capfd):
+    """Runs a shell line, made small, and checks what it prints."""
+    capfd.readouterr()
+    QuickRunner.arms.clear()
     if words[0] == "python3":  # makes a venv and installs, as .ci/run and test_install.py do
-        words = words[len(words) - words[::-1].index("&&") :]
-        if words != [".venv/bin/pytest"]:
-            run_command([words[0].removeprefix(".venv/bin/"), *words[1:]], monkeypatch)
-    elif words[0] == "hf-timestamp":
+        program, *rest = words[len(words) - words[::-1].index("&&") :]
+        if program != ".venv/bin/pytest":
+            run_command([program.removeprefix(".venv/bin/"), *rest], monkeypatch, capfd)
+        return
+    if words[:2] == ["python", "-c"]:
+        exec(words[2])
+        return
+    if words[0] == "hf-timestamp":
+        command = words[1]
         if "--output-dir my-model" in " ".join(words):
             shutil.rmtree("my-model")
-        seeds = ["--seeds", "0"] * (words[1] == "compare")
-        main([*words[1:], *SHORT * (words[1] in ("train", "demo", "compare")), *seeds])
+        smaller = {"train": SHORT, "demo": SHORT, "compare": [*SHORT, "--seeds", "0"]}
+        main([*words[1:], *smaller.get(command, [])])
+        expected = PRINTS[command]
     elif words[0] == "accelerate":  # its config asks for GPUs, so two CPU processes stand in
         assert (ROOT / words[words.index("--config_file") + 1]).exists()
         launch_two("train", [*words[words.index("scripts/train.py") + 1 :], *SHORT])
-    elif words[:2] == ["python", "-c"]:
-        exec(words[2])
+        expected = PRINTS["train"]
     else:
         assert words[0] == "python"
         smaller = QUICK if words[1] == "scripts/benchmark.py" else ["--rows", "300"] * ("--rows" in words)
         monkeypatch.setattr(sys, "argv", [*words[1:], *smaller])
         runpy.run_path(ROOT / words[1], run_name="__main__")
+        expected = NUMBER
+    output = capfd.readouterr().out
+    assert re.search(expected, output, re.S), (words, output)
+    assert [arm for arm in QuickRunner.arms if arm not in output] == []
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_each_snippet_runs(page, workplace, monkeypatch):
+def test_each_snippet_runs(page, workplace, monkeypatch, capfd):
     """A page's Python blocks share their names. Each block finds a trained `my-model`."""
     names = {}
     for language, code in blocks(page):
@@ -135,8 +167,12 @@ def test_each_snippet_runs(page, workplace, monkeypatch):
         if page.parent.name == "model_cards":
             main(["demo", "--output-dir", page.stem, *SHORT, *["--lora"] * page.stem.endswith("lora")])
         if language == "python":
+            printed = []
+            names["print"] = lambda *values, printed=printed: printed.extend(values)
             exec(compile(code, str(page), "exec"), names)
+            assert len(printed) >= code.count("print(")
+            assert [value for value in printed if value is None or re.fullmatch("|nan", str(value))] == []
         else:
             assert language == "bash"
             for line in code.replace("\\\n", " ").splitlines():
-                run_command(shlex.split(line, comments=True), monkeypatch)
+                run_command(shlex.split(line, comments=True), monkeypatch, capfd)

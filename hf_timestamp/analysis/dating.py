@@ -1,9 +1,9 @@
 """When, and by whom, a text was written: the model's likelihood of it, turned around by Bayes' rule."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import datasets
 import numpy as np
@@ -11,19 +11,117 @@ import pandas as pd
 from scipy.special import softmax
 from tqdm.auto import tqdm
 
-from ..modeling.clock import UNKNOWN_TIME
+from ..data.time_arguments import as_dates, read_time
+from ..modeling.configuration_timestamp import SECOND_US, UNKNOWN_SOURCE, UNKNOWN_TIME, TimestampConfig
 from ..modeling.processing_timestamp import TimestampProcessor
-from ..modeling.sources import UNKNOWN_SOURCE
-from ..modeling.times import parse_times
-from ..series.table import read_times
-from ..training.evaluation import fit_context
-from .candidates import Candidates
-from .discourse import dated_texts
-from .passages import Passage, continuation, dates, require_text
-from .wording import Wording
+from ..modeling.time_parsing import parse_times
+from ..settings import CALIBRATION_PASSAGES, DATING_LEVEL, DATING_TEMPERATURE
+from ..training.evaluation import fit_context_length
+from .ngram_counts import NgramCounts
+from .passages import Passage, continuation, dated_texts, require_text
 
-TEMPERATURE = 1.4
-TEMPERATURES = np.geomspace(1 / 8, 64, 109)
+CELLS = 129
+COARSE_STRIDE = 8
+REFINED_PEAKS = 4
+TRIED_TIMES = 4099  # a prime, so that the tries fall in step with no cycle
+EVEN_SHARE = 0.02  # of the prior, so that no date is impossible
+TRIED_TEMPERATURES = np.geomspace(1 / 8, 64, 109)
+
+
+def _share_before(times: np.ndarray, quantiles_us: Sequence[int]) -> np.ndarray:
+    """The prior probability before each time. It follows the events, and goes on at its mean rate outside them."""
+    shares = pd.Series(np.linspace(0, 1, len(quantiles_us))).groupby(np.array(quantiles_us)).mean()
+    shares.iloc[[0, -1]] = 0, 1
+    even = (times - quantiles_us[0]) / (quantiles_us[-1] - quantiles_us[0])
+    by_events = np.interp(times, shares.index, shares) + even - even.clip(0, 1)
+    return (1 - EVEN_SHARE) * by_events + EVEN_SHARE * even
+
+
+def _cell_edges(first: int, last: int, quantiles_us: Sequence[int]) -> np.ndarray:
+    """Equal steps on a clock that is half calendar and half prior, so that the busy years have finer cells."""
+    corners = np.unique([first, last, *(time for time in quantiles_us if first < time < last)])
+    prior = _share_before(corners, quantiles_us)
+    clock = (corners - first) / (last - first) + (prior - prior[0]) / (prior[-1] - prior[0])
+    inner = np.interp(np.linspace(0, 2, CELLS + 1)[1:-1], clock, corners - first)
+    return np.concatenate([[first], first + inner.astype(np.int64), [last]])
+
+
+def _cell_times(edges: np.ndarray, fast_periods_us: np.ndarray, anchor_us: int) -> np.ndarray:
+    """A time near the middle of each cell, with the anchor's phase in each fast cycle.
+
+    A cycle that fits in a cell would otherwise add a different stray term to each cell's score.
+    """
+    tries = edges[:-1, None] + (np.arange(TRIED_TIMES) / TRIED_TIMES * np.diff(edges)[:, None]).astype(np.int64)
+    agreement = np.cos(2 * np.pi * (tries - anchor_us)[..., None] / fast_periods_us).sum(-1)
+    off_centre = np.linspace(-0.1, 0.1, TRIED_TIMES) ** 2
+    return tries[np.arange(CELLS), (agreement - off_centre).argmax(-1)]
+
+
+@dataclass(frozen=True)
+class CandidateDates:
+    """Cells of time.
+
+    Attributes:
+        edges: int64 microseconds (cells + 1,).
+        times: The time that stands for each cell.
+        log_prior: That of each cell, up to a constant.
+        stride: The search starts on every `stride`th cell.
+    """
+
+    edges: np.ndarray
+    times: np.ndarray
+    log_prior: np.ndarray
+    stride: int
+
+    @classmethod
+    def for_model(cls, config: TimestampConfig, ends: Sequence[int] = (), quantiles_us: Sequence[int] = ()) -> Self:
+        """Cells over the training range, or between two `ends`.
+
+        Args:
+            config: The model's.
+            ends: The first and last time, in microseconds.
+            quantiles_us: Of the times at which texts get written. By default, those of the training events.
+        """
+        first, last = ends or config.time_range_us
+        if not UNKNOWN_TIME < first <= last - CELLS:
+            raise ValueError("The dates to search between must be the first time, and then a later one.")
+        # Format 1 has no quantiles, but each of its knots ends an equal share of the events of one run.
+        knots = sorted({*config.knots_us, *config.time_range_us})
+        quantiles_us = next(each for each in (quantiles_us, config.quantiles_us, knots) if len(set(each)) > 1)
+        edges = _cell_edges(first, last, quantiles_us)
+        periods_us = np.array(config.cycles_seconds) * SECOND_US
+        cell_us = np.median(np.diff(edges))
+        anchor_us = config.knots_us[len(config.knots_us) // 2] if config.knots_us else config.origin_us
+        times = _cell_times(edges, periods_us[periods_us <= cell_us], anchor_us)
+        # A slower cycle must be met at least three times a turn, or the coarse pass would miss its peaks.
+        stride = min([COARSE_STRIDE, *(periods_us[periods_us > cell_us] / cell_us / 3)])
+        log_prior = np.log(np.diff(_share_before(edges, quantiles_us)).clip(min=1e-300))
+        return cls(edges, times, log_prior, 2 ** int(np.log2(max(stride, 1))))
+
+    def search(self, score: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Each cell's score. The stride is halved around the likeliest cells, and the others are interpolated.
+
+        Args:
+            score: Gives a log-likelihood for each of a batch of times.
+        """
+        stride = self.stride
+        cells = np.arange(0, CELLS, stride)
+        scores = score(self.times[cells])
+        while stride > 1:
+            stride //= 2
+            best = cells[np.argsort(-scores - self.log_prior[cells], kind="stable")[:REFINED_PEAKS]]
+            new = np.intersect1d(np.concatenate([best - stride, best + stride]), np.arange(CELLS))
+            cells = np.append(cells, new)
+            scores = np.append(scores, score(self.times[new]))
+        return np.interp(np.arange(CELLS), np.sort(cells), scores[np.argsort(cells)])
+
+    def probabilities(self, log_likelihoods: Any, temperature: float) -> np.ndarray:
+        """Bayes' rule over the cells, which are the last dimension."""
+        return softmax(np.asarray(log_likelihoods) / temperature + self.log_prior, axis=-1)
+
+    def quantiles(self, probabilities: np.ndarray, shares: Any) -> np.ndarray:
+        """The times, in int64 microseconds, before which those shares of the probability lie."""
+        return np.interp(shares, np.append(0, probabilities.cumsum()), self.edges).astype(np.int64)
 
 
 @dataclass
@@ -43,8 +141,12 @@ class Dating:
 
 
 def _candidates(
-    model: Any, processor: TimestampProcessor, wording: Wording | None = None, between: Any = None, **time_format: Any
-) -> Candidates:
+    model: Any,
+    processor: TimestampProcessor,
+    wording: NgramCounts | None = None,
+    between: Any = None,
+    **time_format: Any,
+) -> CandidateDates:
     if model.config.mode == "ordinal":
         raise ValueError('A model in the mode "ordinal" gives a text the same likelihood on every date.')
     ends = []
@@ -52,7 +154,7 @@ def _candidates(
         if isinstance(between, str) or len(between) != 2:
             raise ValueError(f"The dates to search between are {between!r}. Give the first time, and then a later one.")
         ends = parse_times([between], processor.time_format(**time_format)).tolist()
-    return Candidates.of(model.config, ends, () if wording is None else wording.quantiles_us)
+    return CandidateDates.for_model(model.config, ends, () if wording is None else wording.quantiles_us)
 
 
 def _check(level: float = 0.5, temperature: float = 1.0) -> None:
@@ -62,25 +164,28 @@ def _check(level: float = 0.5, temperature: float = 1.0) -> None:
         raise ValueError(f"The temperature is {temperature}; it must be above 0.")
 
 
-def _curve(model: Any, passage: Passage, source_id: int, candidates: Candidates, wording: Wording | None) -> np.ndarray:
+def _curve(
+    model: Any, passage: Passage, source_id: int, candidates: CandidateDates, wording: NgramCounts | None
+) -> np.ndarray:
     curve = candidates.search(partial(passage.scores, model, source_ids=source_id))
     return curve if wording is None else wording.sharpen(curve, passage.tokens, candidates.times)
 
 
-def guesses(candidates: Candidates, curves: Any, temperature: float, level: float) -> np.ndarray:
+def guesses(candidates: CandidateDates, curves: Any, temperature: float, level: float) -> np.ndarray:
     """The low end, best guess and high end (texts, 3), from log-likelihoods (texts, cells)."""
     shares = (1 - level) / 2, 0.5, (1 + level) / 2
     return np.array([candidates.quantiles(row, shares) for row in candidates.probabilities(curves, temperature)])
 
 
 def coverage(bounds: np.ndarray, times: np.ndarray) -> float:
+    """The share of the intervals from `guesses` that hold their true time."""
     return float(np.mean((bounds[:, 0] <= times) & (times <= bounds[:, 2])))
 
 
-def fit_temperature(candidates: Candidates, curves: Any, times: np.ndarray, level: float) -> float:
+def fit_temperature(candidates: CandidateDates, curves: Any, times: np.ndarray, level: float) -> float:
     """The temperature at which the share of intervals that hold the true time is nearest to `level`."""
-    misses = np.abs([coverage(guesses(candidates, curves, each, level), times) - level for each in TEMPERATURES])
-    return float(np.median(TEMPERATURES[misses == misses.min()]))
+    misses = np.abs([coverage(guesses(candidates, curves, each, level), times) - level for each in TRIED_TEMPERATURES])
+    return float(np.median(TRIED_TEMPERATURES[misses == misses.min()]))
 
 
 def date_text(
@@ -89,26 +194,33 @@ def date_text(
     text: str,
     source: str | None = None,
     *,
-    wording: Wording | None = None,
+    wording: NgramCounts | None = None,
     between: Sequence[Any] | None = None,
-    level: float = 0.8,
-    temperature: float = TEMPERATURE,
+    level: float = DATING_LEVEL,
+    temperature: float = DATING_TEMPERATURE,
     **time_format: Any,
 ) -> Dating:
     """A probability over time for an undated text, with a best guess and an interval.
 
     Args:
+        model: A trained causal model.
+        processor: Its processor.
+        text: The text to date. One longer than a context is scored in windows.
         source: Its writer, if that is known.
         wording: A dated corpus's counts, from `count_wording`, which sharpen the model's likelihood.
         between: The first and last time to consider. By default, the training range.
+        level: The interval's probability.
         temperature: Divides the log-likelihoods. `calibrate_dating` measures the right one for a model.
+        time_format: The fields of `TimeFormat`. By default, times are read as the training file's were.
     """
     _check(level, temperature)
     candidates = _candidates(model, processor, wording, between, **time_format)
-    curve = _curve(model, Passage.of(model, processor, text), processor.source_ids([source])[0], candidates, wording)
-    low, best, high = dates(guesses(candidates, [curve], temperature, level)[0])
+    curve = _curve(
+        model, Passage.from_text(model, processor, text), processor.source_ids([source])[0], candidates, wording
+    )
+    low, best, high = as_dates(guesses(candidates, [curve], temperature, level)[0])
     probabilities = candidates.probabilities(curve, temperature)
-    return Dating(best, low, high, pd.Series(probabilities, dates(candidates.times), name="probability"))
+    return Dating(best, low, high, pd.Series(probabilities, as_dates(candidates.times), name="probability"))
 
 
 def calibrate_dating(
@@ -117,30 +229,36 @@ def calibrate_dating(
     corpus: datasets.Dataset,
     tokens: int = 128,
     *,
-    wording: Wording | None = None,
-    passages: int = 100,
-    level: float = 0.8,
+    wording: NgramCounts | None = None,
+    passages: int = CALIBRATION_PASSAGES,
+    level: float = DATING_LEVEL,
     seed: int = 0,
 ) -> float:
     """The `temperature` at which intervals hold the true date as often as `level` says.
 
     Args:
+        model: A trained causal model.
+        processor: Its processor.
         corpus: Dated texts from inside the training range that the model was not trained on.
         tokens: The length of the texts to be dated. A longer event gives passages of this length.
         wording: That which `date_text` will get. It must not have counted these texts.
         passages: How many to date.
+        level: The intervals' probability.
+        seed: Of the choice of passages.
     """
     _check(level)
-    candidates, rng = _candidates(model, processor, wording), np.random.default_rng(seed)
+    candidates = _candidates(model, processor, wording)
+    rng = np.random.default_rng(seed)
     rows, times = dated_texts(corpus)
     inside = rng.permutation(np.flatnonzero((candidates.edges[0] <= times) & (times <= candidates.edges[-1])))
     if min(len(inside), passages, tokens) < 1:
         raise ValueError("Calibration needs at least one passage, from an event dated inside the training range.")
-    chosen, curves = np.resize(inside, passages), []
+    chosen = np.resize(inside, passages)
+    curves = []
     for row in tqdm(rows[chosen].tolist(), desc="Calibrating", leave=False, disable=None):
         ids = processor.tokenize([corpus[row]["text"]])[0]
         start = rng.integers(max(len(ids) - tokens, 0) + 1)
-        passage = Passage(processor, ids[start : start + tokens], [], fit_context(model, None))
+        passage = Passage(processor, ids[start : start + tokens], [], fit_context_length(model, None))
         curves.append(_curve(model, passage, UNKNOWN_SOURCE, candidates, wording))
     return fit_temperature(candidates, curves, times[chosen], level)
 
@@ -152,14 +270,19 @@ def attribute_text(
     time: Any = None,
     *,
     sources: Sequence[str] | None = None,
-    temperature: float = TEMPERATURE,
+    temperature: float = DATING_TEMPERATURE,
     **time_format: Any,
 ) -> pd.Series:
     """The probability that each source wrote a text, if one of them did; the likeliest comes first.
 
     Args:
+        model: A trained causal model.
+        processor: Its processor.
+        text: The text to attribute.
         time: When it was written, if that is known.
         sources: Those to consider. By default, all that the model knows.
+        temperature: Divides the log-likelihoods.
+        time_format: The fields of `TimeFormat`. By default, times are read as the training file's were.
     """
     _check(temperature=temperature)
     if not processor.sources:
@@ -169,8 +292,8 @@ def attribute_text(
     if isinstance(sources, str) or not names or UNKNOWN_SOURCE in ids:
         wrong = sources if isinstance(sources, str) or not names else names[ids.argmin()]
         raise ValueError(f"The sources must be a list of names that the model knows, and {wrong!r} is not.")
-    when = UNKNOWN_TIME if time is None else int(read_times(time, "The time", time_format, processor.time_defaults))
-    scores = softmax(Passage.of(model, processor, text).scores(model, when, ids) / temperature)
+    when = UNKNOWN_TIME if time is None else read_time(time, "The time", time_format, processor.time_defaults)
+    scores = softmax(Passage.from_text(model, processor, text).scores(model, when, ids) / temperature)
     return pd.Series(scores, pd.Index(names, name="source"), name="probability").sort_values(ascending=False)
 
 
@@ -184,10 +307,19 @@ def phrase_history(
     between: Sequence[Any] | None = None,
     **time_format: Any,
 ) -> pd.Series:
-    """The log-probability, in nats, that `phrase` comes next after `prompt`, at each candidate date."""
+    """The log-probability, in nats, that a phrase comes next, at each candidate date.
+
+    Args:
+        model: A trained causal model.
+        processor: Its processor.
+        phrase: The text whose probability is wanted.
+        prompt: The text before it.
+        source: The writer, if one is meant.
+        between: The first and last date. By default, the training range.
+        time_format: The fields of `TimeFormat`. By default, times are read as the training file's were.
+    """
     times = _candidates(model, processor, between=between, **time_format).times
-    given, tokens = continuation(processor, prompt, require_text(phrase, "phrase"))
-    passage = Passage(processor, tokens, given, fit_context(model, None))
-    return pd.Series(
-        passage.scores(model, times, processor.source_ids([source])[0]), dates(times), name="log_probability"
-    )
+    prompt_tokens, tokens = continuation(processor, prompt, require_text(phrase, "phrase"))
+    passage = Passage(processor, tokens, prompt_tokens, fit_context_length(model, None))
+    (source_id,) = processor.source_ids([source])
+    return pd.Series(passage.scores(model, times, source_id), as_dates(times), name="log_probability")

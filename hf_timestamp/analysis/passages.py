@@ -1,19 +1,23 @@
 """One text, scored under many times and sources."""
 
+import math
+import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
+import datasets
 import numpy as np
-import pandas as pd
 
+from ..data.store import corpus_times
+from ..modeling.configuration_timestamp import IGNORE_INDEX, UNKNOWN_TIME
 from ..modeling.processing_timestamp import Example, TimestampProcessor
-from ..training.evaluation import fit_context
-from ..training.scoring import log_likelihoods
+from ..training.evaluation import fit_context_length, log_likelihoods
 
 TOKENS_AT_ONCE = 65_536
 
 
 def require_text(text: Any, name: str) -> str:
+    """Refuses anything but a string with some text in it, which the error calls by `name`."""
     if not isinstance(text, str) or not text.strip():
         raise ValueError(f"The {name} is {text!r:.60}. It must be one string, and not an empty one.")
     return text
@@ -21,53 +25,80 @@ def require_text(text: Any, name: str) -> str:
 
 def continuation(processor: TimestampProcessor, prompt: str, text: str) -> tuple[list[int], list[int]]:
     """The tokens of a prompt, and of a text after it. A space is put between two words, as in running text."""
-    spaced = text[0].isalnum() and text[0] < "\u0e00"  # from Thai on, scripts have no spaces or need none here
-    whole, given = processor.tokenize([prompt + " " * (spaced and not prompt[-1:].isspace()) + text, prompt])
-    shared = next((n for n, pair in enumerate(zip(whole, given, strict=False)) if pair[0] != pair[1]), len(given))
-    return whole[:shared], whole[shared:]
+    is_spaced_script = (
+        text[0].isalnum() and text[0] < "\u0e00"
+    )  # from Thai on, scripts have no spaces or need none here
+    gap = " " if is_spaced_script and not prompt[-1:].isspace() else ""
+    whole, prompt_alone = processor.tokenize([prompt + gap + text, prompt])
+    num_shared = len(os.path.commonprefix([whole, prompt_alone]))
+    return whole[:num_shared], whole[num_shared:]
 
 
 class Passage:
-    """Tokens to score. More than a context of them are cut into windows, and each window follows the `given` tokens."""
+    """Tokens to score. More than a context of them are cut into windows.
 
-    def __init__(self, processor: TimestampProcessor, tokens: Sequence[int], given: Sequence[int], length: int) -> None:
-        self.processor, self.tokens = processor, tokens
-        # Without a token before it, the first would go unscored.
-        self.given = list(given) or [processor.separator_id] * (not processor.prefix_ids)
-        room = length - len(self.given) - len(processor.prefix_ids)
+    Args:
+        processor: The model's.
+        tokens: Those that are scored.
+        prompt: Tokens that come before each window, and are not scored.
+        context_length: The most tokens in a window, with all that comes before it.
+    """
+
+    def __init__(
+        self, processor: TimestampProcessor, tokens: Sequence[int], prompt: Sequence[int], context_length: int
+    ) -> None:
+        self.processor = processor
+        self.tokens = tokens
+        self.prompt = list(prompt)
+        if not self.prompt and not processor.prefix_ids:
+            self.prompt = [processor.separator_id]  # without a token before it, the first would go unscored
+        room = context_length - len(self.prompt) - len(processor.prefix_ids)
         if room < 1:
-            raise ValueError(f"The prompt has {len(given):,} tokens, and leaves no room in a context of {length:,}.")
-        self.windows = np.array_split(np.array(tokens), -(-len(tokens) // room))
+            raise ValueError(
+                f"The prompt has {len(self.prompt):,} tokens, and leaves no room in a context of {context_length:,}."
+            )
+        self.windows = np.array_split(np.array(tokens), math.ceil(len(tokens) / room))
 
     @classmethod
-    def of(cls, model: Any, processor: TimestampProcessor, text: str) -> "Passage":
-        return cls(processor, processor.tokenize([require_text(text, "text")])[0], [], fit_context(model, None))
+    def from_text(cls, model: Any, processor: TimestampProcessor, text: str) -> Self:
+        """A whole text with no prompt, in the model's usual context."""
+        (tokens,) = processor.tokenize([require_text(text, "text")])
+        return cls(processor, tokens, prompt=[], context_length=fit_context_length(model, None))
 
     def examples(self, time: int, source_id: int) -> list[Example]:
-        joined = [
-            self.processor.join([np.append(self.given, window)], np.array([time]), np.array([source_id]))
-            for window in self.windows
-        ]
-        return [score_last(example, len(window)) for example, window in zip(joined, self.windows, strict=True)]
+        """Each window at this time and by this source, with labels."""
+        examples = []
+        for window in self.windows:
+            example, _ = self.processor.join([np.append(self.prompt, window)], np.array([time]), np.array([source_id]))
+            examples.append(with_labels_on_last(example, len(window)))
+        return examples
 
     def scores(self, model: Any, times: Any, source_ids: Any) -> np.ndarray:
         """The log-likelihood under each pair of a time and a source. Either may be a single value."""
         pairs = np.stack(np.broadcast_arrays(times, source_ids), axis=-1)
-        size, found = max(TOKENS_AT_ONCE // len(self.tokens), 1), []
-        for start in range(0, len(pairs), size):
-            examples = [example for pair in pairs[start : start + size] for example in self.examples(*pair)]
-            found.append(log_likelihoods(model, self.processor, examples))
-        return np.concatenate(found).reshape(len(pairs), -1).sum(-1)
+        pairs_at_once = max(TOKENS_AT_ONCE // len(self.tokens), 1)
+        by_window = []
+        for start in range(0, len(pairs), pairs_at_once):
+            examples = [example for pair in pairs[start : start + pairs_at_once] for example in self.examples(*pair)]
+            by_window.append(log_likelihoods(model, self.processor, examples))
+        return np.concatenate(by_window).reshape(len(pairs), -1).sum(-1)
 
 
-def score_last(example: Example, count: int) -> Example:
+def with_labels_on_last(example: Example, count: int) -> Example:
     """The example with labels on its last `count` tokens alone."""
     ids = example["input_ids"]
-    return example | {"labels": np.where(np.arange(len(ids)) >= len(ids) - count, ids, -100)}
+    return example | {"labels": np.where(np.arange(len(ids)) >= len(ids) - count, ids, IGNORE_INDEX)}
 
 
-def dates(times_us: Any) -> pd.DatetimeIndex:
-    return pd.DatetimeIndex(np.asarray(times_us, dtype=np.int64).view("datetime64[us]"), tz="UTC", name="time")
+def dated_texts(corpus: datasets.Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that have a time and a text, in order of time, and their times."""
+    times = corpus_times(corpus)
+    written = np.array([bool(text and text.strip()) for text in corpus["text"][:]], dtype=bool)
+    rows = np.flatnonzero(written & (times != UNKNOWN_TIME))
+    if not len(rows):
+        raise ValueError("No event has both a text and a time.")
+    rows = rows[np.argsort(times[rows], kind="stable")]
+    return rows, times[rows]
 
 
 def one_line(text: Any, width: int = 40) -> str:

@@ -1,25 +1,92 @@
-"""A comparison as one self-contained HTML page."""
+"""A comparison's results as tables, for the terminal and the report alike, and as one self-contained HTML page."""
 
 import base64
 import io
-from html import escape
 from typing import Any
 
+import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
-from .tables import SPLIT_NAMES, comparison_tables
+from ..training.metrics import mean_and_spread
 
-STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; color: #222 }
-h2 { font-size: 1.1rem; margin-top: 2rem } img { max-width: 100% } div { overflow-x: auto }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .25rem .8rem; text-align: left; border-bottom: 1px solid #ddd; white-space: nowrap }
-"""
+SPLIT_NAMES = {"heldout": "held-out", "future": "future"}
 VERDICT_COLOURS = {"better": "#009e73", "worse": "#d55e00"}
 
 
-def _differences(results: dict[str, Any]) -> Figure:
+def _scores_table(results: dict[str, Any], split: str) -> pd.DataFrame:
+    formats = {"loss": ".4f", "perplexity": ".2f", "calibration_error": ".4f"}
+    if results["labels"]:
+        del formats["perplexity"]
+    rows = []
+    for name, arm in results["arms"].items():
+        cells = {
+            metric.replace("_", " "): mean_and_spread(arm[f"{split}_{metric}"], formats[metric]) for metric in formats
+        }
+        rows.append({"arm": name} | cells)
+    return pd.DataFrame(rows)
+
+
+def _labels_table(results: dict[str, Any], key: str) -> pd.DataFrame:
+    rows = []
+    for name, arm in results["arms"].items():
+        # The space keeps apart a label that is named "arm".
+        rows.append(
+            {"arm": name} | {f"{label} ": mean_and_spread(arm[key][label], ".4f") for label in results["labels"]}
+        )
+    return pd.DataFrame(rows)
+
+
+def _differences_table(results: dict[str, Any]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "split": SPLIT_NAMES[row["split"]],
+            "arm": row["arm"],
+            "against": row["against"],
+            "difference": f"{row['difference']:+.4f}",
+            "95% interval": "{:+.4f} to {:+.4f}".format(*row["interval"]) if row["interval"] else "",
+            "verdict": row["verdict"],
+        }
+        for row in results["differences"]
+    )
+
+
+def _cost_table(results: dict[str, Any]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "arm": name,
+            "added parameters": f"{arm['added_parameters'][0]:,} ({arm['parameter_overhead'][0]:.2%})",
+            "text tokens trained on": f"{arm['text_tokens'][0]:,}",
+            "text tokens a second": mean_and_spread(arm["text_tokens_per_second"], ".0f"),
+        }
+        for name, arm in results["arms"].items()
+    )
+
+
+def _prefix_table(losses: dict[str, float]) -> pd.DataFrame:
+    chosen = min(losses, key=lambda date_format: losses[date_format], default=None)
+    return pd.DataFrame(
+        {"format": date_format, "validation loss": f"{loss:.4f}", "chosen": "yes" if date_format == chosen else ""}
+        for date_format, loss in losses.items()
+    )
+
+
+def comparison_tables(results: dict[str, Any]) -> dict[str, pd.DataFrame]:
+    """Each table of results.json under its title. A figure is the mean ± the standard deviation over seeds."""
+    unit = "label" if results["labels"] else "token"
+    tables = {}
+    for split, split_name in SPLIT_NAMES.items():
+        tables[f"Scores, {split_name} (nats per {unit}; lower is better)"] = _scores_table(results, split)
+        if results["labels"]:
+            tables[f"Normalized entropy, {split_name}"] = _labels_table(results, f"{split}_ne")
+            tables[f"AUC, {split_name}"] = _labels_table(results, f"{split}_auc")
+    tables["Paired differences in loss (below zero is better)"] = _differences_table(results)
+    tables["Cost"] = _cost_table(results)
+    tables["The prefix's date format, chosen on validation data"] = _prefix_table(results["prefix_validation_loss"])
+    return {title: table for title, table in tables.items() if not table.empty}
+
+
+def _differences_figure(results: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(10, 1.2 + 0.15 * len(results["differences"])), layout="constrained")
     for axes, (split, title) in zip(figure.subplots(1, 2, sharey=True), SPLIT_NAMES.items(), strict=True):
         rows = [row for row in reversed(results["differences"]) if row["split"] == split]
@@ -34,7 +101,7 @@ def _differences(results: dict[str, Any]) -> Figure:
     return figure
 
 
-def _periods(results: dict[str, Any], base: str) -> Figure:
+def _periods_figure(results: dict[str, Any], base: str) -> Figure:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     for axes, (split, title) in zip(figure.subplots(1, 2), SPLIT_NAMES.items(), strict=True):
         losses = {name: pd.DataFrame(arm[f"{split}_loss_by_period"]).mean() for name, arm in results["arms"].items()}
@@ -49,7 +116,7 @@ def _periods(results: dict[str, Any], base: str) -> Figure:
     return figure
 
 
-def _lambda(trajectories: dict[str, list[dict[str, float]]]) -> Figure:
+def _lambda_figure(trajectories: dict[str, list[dict[str, float]]]) -> Figure:
     figure = Figure(figsize=(10, 3), layout="constrained")
     axes = figure.subplots()
     for number, (name, seeds) in enumerate(trajectories.items()):
@@ -61,30 +128,23 @@ def _lambda(trajectories: dict[str, list[dict[str, float]]]) -> Figure:
     return figure
 
 
-def _picture(title: str, figure: Figure) -> str:
+def _data_url(figure: Figure) -> str:
     image = io.BytesIO()
     figure.savefig(image, format="svg")
-    data = base64.b64encode(image.getvalue()).decode()
-    return f'<h2>{escape(title)}</h2><img alt="{escape(title)}" src="data:image/svg+xml;base64,{data}">'
+    return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
 
 
 def comparison_report(results: dict[str, Any]) -> str:
+    """The HTML page for the content of results.json."""
     base = "ordinal" if "ordinal" in results["arms"] else next(iter(results["arms"]))
-    parts = [
-        f"<h1>Ways to give {escape(results['model'])} time</h1>",
-        f"<p>Every arm saw the same events in the same order. Seeds: {', '.join(map(str, results['seeds']))}. "
-        "A figure is the mean ± the standard deviation over seeds.</p><ul>",
-        *(f"<li>{SPLIT_NAMES.get(name, name)}: {escape(text)}</li>" for name, text in results["splits"].items()),
-        "</ul>",
-    ]
-    if results["differences"]:
-        parts.append(_picture("Differences, with 95% intervals; grey is no clear difference", _differences(results)))
-    for title, table in comparison_tables(results).items():
-        parts.append(f"<h2>{escape(title)}</h2><div>{table.to_html(index=False, border=0, escape=True)}</div>")
-    parts.append(_picture(f"Loss by period, less that of {base}", _periods(results, base)))
-    if trajectories := {name: arm["lambda"] for name, arm in results["arms"].items() if arm["lambda"][0]}:
-        parts.append(_picture("λ during training, a line for each seed", _lambda(trajectories)))
-    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Comparison</title>'
-    return (
-        f'<!doctype html><html lang="en"><head>{head}<style>{STYLE}</style></head><body>{"".join(parts)}</body></html>'
+    lambdas = {name: arm["lambda"] for name, arm in results["arms"].items() if arm["lambda"][0]}
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    return templates.get_template("report.html.jinja").render(
+        results=results,
+        split_names=SPLIT_NAMES,
+        tables=comparison_tables(results),
+        base=base,
+        differences_picture=_data_url(_differences_figure(results)) if results["differences"] else None,
+        periods_picture=_data_url(_periods_figure(results, base)),
+        lambda_picture=_data_url(_lambda_figure(lambdas)) if lambdas else None,
     )

@@ -1,25 +1,30 @@
-"""What several commands share."""
+"""What several commands share: reading their flags and their corpus, and printing."""
 
+import json
 import logging
 from argparse import Namespace
+from importlib import import_module
 from typing import Any
 
 import datasets
 import pandas as pd
 
-from ..data.columns import MissingColumnError
-from ..data.corpus import load_corpus
-from ..modeling import TimestampProcessor
+from ..analysis.passages import one_line
+from ..data.corpus import MissingColumnError, load_corpus
+from ..modeling.hub import SCORE_TITLES, Scores
+from ..modeling.processing_timestamp import TimestampProcessor
 
 logger = logging.getLogger(__name__)
 
 
-def given(options: Namespace, *names: str) -> dict[str, Any]:
+def given_flags(options: Namespace, *names: str) -> dict[str, Any]:
+    """The values of those flags that were given."""
     return {name: getattr(options, name) for name in names if getattr(options, name) is not None}
 
 
 def time_format(options: Namespace) -> dict[str, Any]:
-    return given(options, "timezone", "date_order", "time_unit", "latest_year")
+    """The flags that say how to read times, as fields of `TimeFormat`."""
+    return given_flags(options, "timezone", "date_order", "time_unit", "latest_year")
 
 
 def read_corpus(options: Namespace, processor: TimestampProcessor | None = None) -> datasets.Dataset:
@@ -53,8 +58,40 @@ def _read(options: Namespace, source: str | None, time_defaults: dict[str, Any] 
     )
 
 
-def print_scores(scores: dict[str, dict[str, float]]) -> None:
+def print_scores(scores: Scores) -> None:
+    """Prints a row for each split, if there is one."""
     if scores:
-        names = {"loss": "true dates", "loss_shuffled_dates": "shuffled dates", "loss_time_unknown": "time unknown"}
+        names = {name: title.lower() for name, title in SCORE_TITLES.items()}
         table = pd.DataFrame.from_dict(scores, orient="index").rename(columns=names, index={"heldout": "held-out"})
         print(f"\nLoss in nats per token (lower is better)\n{table.to_string(float_format='{:.4f}'.format)}")
+
+
+def plots() -> Any:
+    """`analysis.plots`. It is imported only when a plot is asked for, since matplotlib is slow to load."""
+    return import_module("..analysis.plots", __package__)
+
+
+def show_time(time: pd.Timestamp, span: pd.Timedelta) -> str:
+    """As precise as is worth printing beside `span`."""
+    return time.isoformat(" ", "seconds")[: 10 if span > pd.Timedelta(days=30) else 19]
+
+
+def print_table(title: str, table: pd.DataFrame, digits: str = ".4f") -> None:
+    """Prints a table whose labels may be users' text, with numbers in the format `digits`."""
+    table = table.rename(index=one_line, columns=one_line).rename_axis(index=None, columns=None)
+    print(f"\n{title}\n{table.to_string(float_format=lambda value: format(value, digits), na_rep='')}")
+
+
+def by_time(values: pd.Series) -> dict[str, float]:
+    """A series over time, for JSON."""
+    return {time.isoformat(): value for time, value in values.items()}
+
+
+def records(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """A table's rows, for JSON."""
+    return table.astype(object).where(table.notna(), None).to_dict("records")
+
+
+def print_json(content: Any) -> None:
+    """Prints one line of JSON, with times in ISO 8601."""
+    print(json.dumps(content, default=pd.Timestamp.isoformat))

@@ -1,6 +1,7 @@
 """`hf-timestamp date`."""
 
 import logging
+import math
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -8,16 +9,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..analysis.dating import TEMPERATURE, attribute_text, calibrate_dating, date_text, phrase_history
-from ..analysis.wording import count_wording
-from ..training.loading import best_device, load_checkpoint
-from ..training.trained_times import unseen_parts
-from .common import read_corpus, time_format
-from .printing import by_time, plots, print_json, print_table, show_time
+from ..analysis.dating import Dating, attribute_text, calibrate_dating, date_text, phrase_history
+from ..analysis.ngram_counts import count_wording
+from ..conversion.trained_times import unseen_parts
+from ..settings import CALIBRATION_PASSAGES, DATING_TEMPERATURE
+from ..training.checkpoints import best_device, load_checkpoint
+from .common import by_time, plots, print_json, print_table, read_corpus, show_time, time_format
 
 logger = logging.getLogger(__name__)
 
-SHOWN_SOURCES, SHOWN_DATES = 5, 17
+SHOWN_SOURCES = 5
+SHOWN_DATES = 17
 
 
 def _read(name: str, encoding: str) -> str:
@@ -49,15 +51,43 @@ def _calibrate(model: Any, processor: Any, texts: list[str], corpus: Any, wordin
             "trained on. If it never saw these texts, add --all."
         )
     # At most half, so that a passage keeps its neighbours in the counts, as a new text would have them.
-    sample = unseen.select(np.random.default_rng(0).permutation(len(unseen))[: min(-(-len(unseen) // 2), 100)])
-    tokens, others = int(np.median([len(ids) for ids in processor.tokenize(texts)])), wording.without(sample, processor)
+    size = min(math.ceil(len(unseen) / 2), CALIBRATION_PASSAGES)
+    sample = unseen.select(np.random.default_rng(0).permutation(len(unseen))[:size])
+    others = wording.without(sample, processor)
+    tokens = int(np.median([len(ids) for ids in processor.tokenize(texts)]))
     temperature = calibrate_dating(model, processor, sample, tokens, wording=others, level=options.level)
     logger.info(f"Calibrated for texts of {tokens:,} tokens. Next time, give --temperature {temperature:.3g}.")
     return temperature
 
 
+def _print_json(
+    datings: dict[str, Dating], writers: dict[str, pd.Series], temperature: float, options: Namespace
+) -> None:
+    rows: dict[str, dict[str, Any]] = {
+        name: {"text" if options.text else "file": name} for name in [*datings, *writers]
+    }
+    for name, dating in datings.items():
+        rows[name] |= vars(dating) | {"probabilities": by_time(dating.probabilities)}
+    for name, shares in writers.items():
+        rows[name]["sources"] = shares.to_dict()
+    print_json({"level": options.level, "temperature": temperature, "texts": list(rows.values())})
+
+
+def _print_tables(datings: dict[str, Dating], writers: dict[str, pd.Series], level: float) -> None:
+    if datings:
+        rows = {
+            name: [show_time(time, span=dating.high - dating.low) for time in (dating.best, dating.low, dating.high)]
+            for name, dating in datings.items()
+        }
+        table = pd.DataFrame.from_dict(rows, orient="index", columns=["best guess", "from", "to"])
+        print_table(f"When it was written, with the {level:.0%} interval", table)
+    for name, shares in writers.items():
+        print_table(f"Who wrote {name[:60]!r}", shares.head(SHOWN_SOURCES).to_frame(), ".1%")
+
+
 def run(options: Namespace) -> None:
-    texts = {text: text for text in options.text or ()} | {f: _read(f, options.encoding) for f in options.file or ()}
+    texts = {text: text for text in options.text or ()}
+    texts |= {name: _read(name, options.encoding) for name in options.file or ()}
     if options.calibrate and (options.data is None or options.temperature is not None):
         raise ValueError("--calibrate measures the temperature on --data. Give that, and no --temperature.")
     model, processor = load_checkpoint(options.checkpoint or options.model)
@@ -65,9 +95,11 @@ def run(options: Namespace) -> None:
     if options.phrase:
         return _phrases(model, processor, options)
 
-    wording, temperature = None, TEMPERATURE if options.temperature is None else options.temperature
+    wording = None
+    temperature = DATING_TEMPERATURE if options.temperature is None else options.temperature
     if options.data is not None:
-        wording = count_wording(corpus := read_corpus(options, processor), processor)
+        corpus = read_corpus(options, processor)
+        wording = count_wording(corpus, processor)
         if options.calibrate:
             temperature = _calibrate(model, processor, list(texts.values()), corpus, wording, options)
     settings: dict[str, Any] = {"temperature": temperature} | time_format(options)
@@ -83,18 +115,8 @@ def run(options: Namespace) -> None:
             writers[name] = attribute_text(model, processor, text, options.time, sources=options.sources, **settings)
 
     if options.json:
-        rows: dict[str, dict[str, Any]] = {name: {"text" if options.text else "file": name} for name in texts}
-        for name, dating in datings.items():
-            rows[name] |= vars(dating) | {"probabilities": by_time(dating.probabilities)}
-        for name, shares in writers.items():
-            rows[name]["sources"] = shares.to_dict()
-        print_json({"level": options.level, "temperature": temperature, "texts": list(rows.values())})
+        _print_json(datings, writers, temperature, options)
     else:
-        if datings:
-            shown = {n: [show_time(t, d.high - d.low) for t in (d.best, d.low, d.high)] for n, d in datings.items()}
-            table = pd.DataFrame(shown, index=["best guess", "from", "to"]).T
-            print_table(f"When it was written, with the {options.level:.0%} interval", table)
-        for name, shares in writers.items():
-            print_table(f"Who wrote {name[:60]!r}", shares.head(SHOWN_SOURCES).to_frame(), ".1%")
+        _print_tables(datings, writers, options.level)
     if options.plot:
         plots().plot_datings(datings, writers, options.plot)

@@ -3,8 +3,8 @@
 import json
 from argparse import Namespace
 
-from ..training.finetune import score_checkpoint
-from ..training.loading import saved_processor
+from ..training.checkpoints import saved_processor
+from ..training.evaluation import score_checkpoint
 from .common import print_scores, read_corpus
 
 
@@ -12,7 +12,12 @@ def run(options: Namespace) -> None:
     name = options.checkpoint or options.model
     corpus = read_corpus(options, saved_processor(name))
     scores = score_checkpoint(
-        name, corpus, options.all, options.context_length, options.max_eval_contexts, options.seed
+        name,
+        corpus,
+        whole=options.all,
+        context_length=options.context_length,
+        max_contexts=options.max_eval_contexts,
+        seed=options.seed,
     )
     if options.json:
         print(json.dumps(scores))

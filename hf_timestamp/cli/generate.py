@@ -5,22 +5,22 @@ from typing import Any
 
 from transformers import TextStreamer, set_seed
 
-from ..modeling.clock import UNKNOWN_TIME
-from ..modeling.instants import format_time
-from ..training.loading import best_device, load_checkpoint
+from ..modeling.configuration_timestamp import UNKNOWN_TIME
+from ..modeling.time_parsing import format_time
+from ..training.checkpoints import best_device, load_checkpoint
 from .common import time_format
 
 
-def write(model: Any, processor: Any, inputs: Any, seed: int, temperature: float, **settings: Any) -> None:
+def print_continuation(model: Any, processor: Any, inputs: Any, seed: int, temperature: float, **settings: Any) -> None:
     """Prints the prompt and its continuation under their time, token by token where the search allows it."""
     set_seed(seed)
     time = int(inputs["timestamps"][0, -1])
     zone = " UTC" if processor.time_defaults.get("timezone") else ""
     print(f"[{'time unknown' if time == UNKNOWN_TIME else format_time(time) + zone}] ", end="", flush=True)
     settings |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    streamer = (
-        TextStreamer(processor.tokenizer, skip_special_tokens=True) if settings.get("num_beams", 1) == 1 else None
-    )
+    streamer = None
+    if settings.get("num_beams", 1) == 1:
+        streamer = TextStreamer(processor.tokenizer, skip_special_tokens=True)
     output = model.generate(
         **inputs.to(model.device), streamer=streamer, pad_token_id=processor.separator_id, **settings
     )
@@ -40,5 +40,12 @@ def run(options: Namespace) -> None:
         texts, times, sources = zip(*events, strict=True)
         known = [None if time == "unknown" else time for time in times]
         inputs = processor([texts], [known], [sources], return_tensors="pt", **time_format(options))
-        settings = {"max_new_tokens": options.max_new_tokens, "num_beams": options.num_beams}
-        write(model, processor, inputs, options.seed, options.temperature, **settings)
+        print_continuation(
+            model,
+            processor,
+            inputs,
+            seed=options.seed,
+            temperature=options.temperature,
+            max_new_tokens=options.max_new_tokens,
+            num_beams=options.num_beams,
+        )

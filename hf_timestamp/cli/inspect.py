@@ -7,9 +7,9 @@ from dataclasses import asdict
 
 import pandas as pd
 
-from ..analysis.plots import plot_inspection
-from ..analysis.spectrum import Inspection, inspect_model
-from ..training.loading import load_any_model
+from ..analysis.inspection import Inspection, inspect_model
+from ..training.checkpoints import load_any_model
+from .common import plots
 
 SHOWN_PERIODS = 10
 
@@ -37,5 +37,5 @@ def run(options: Namespace) -> None:
     else:
         _print(found)
     if options.plot:
-        plot_inspection(found, options.plot)
+        plots().plot_inspection(found, options.plot)
         print(f"\nThe plots are in {options.plot}", file=sys.stderr)

@@ -12,6 +12,7 @@ TRAINING_COMMANDS = ("demo", "train", "compare")
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Runs the command in `argv`, by default the process's own. Each command is the `run` of its own module."""
     parser = build_parser()
     options, rest = parser.parse_known_args(argv)
     if rest and options.command not in TRAINING_COMMANDS:
@@ -20,7 +21,8 @@ def main(argv: list[str] | None = None) -> None:
     # Read when torch loads. Without huge pages, a CPU spends much of each step faulting in large tensors' memory.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
-    logger, handler = logging.getLogger("hf_timestamp"), logging.StreamHandler()
+    logger = logging.getLogger("hf_timestamp")
+    handler = logging.StreamHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     try:

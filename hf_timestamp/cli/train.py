@@ -2,55 +2,54 @@
 
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import datasets
 from transformers import HfArgumentParser, TrainingArguments
 
-from ..modeling import TimestampForCausalLM, TimestampProcessor
+from ..modeling.modeling_timestamp import TimestampForCausalLM
+from ..modeling.processing_timestamp import TimestampProcessor
+from ..settings import LORA_LEARNING_RATE, RunSettings, flag_fields
+from ..training.checkpoints import saved_processor
 from ..training.finetune import finetune
-from ..training.loading import saved_processor
 from ..training.output_folder import check_folder
-from ..training.recipe import LORA_LEARNING_RATE, TRAINING_DEFAULTS, Recipe
-from .common import given, print_scores, read_corpus
+from ..training.run_setup import training_defaults
+from .common import given_flags, print_scores, read_corpus
 
 
-def training_arguments(options: Namespace, defaults: dict[str, Any]) -> TrainingArguments:
-    parser = HfArgumentParser(TrainingArguments, prog=f"hf-timestamp {options.command}", usage="%(prog)s --help")
-    if options.lora_rank is not None:
-        defaults = defaults | {"learning_rate": LORA_LEARNING_RATE}
+def read_settings(options: Namespace) -> RunSettings:
+    """The flags that were given, over the command's defaults."""
+    given = {setting.name: getattr(options, setting.name) for setting in flag_fields() if setting.name in options}
+    return RunSettings(**options.setting_defaults | given, given=tuple(given))
+
+
+def read_training_arguments(options: Namespace, command_defaults: dict[str, Any]) -> TrainingArguments:
+    """The flags that are transformers' own, over our defaults and the command's."""
+    defaults = training_defaults() | command_defaults
+    if "lora_rank" in options:
+        defaults["learning_rate"] = LORA_LEARNING_RATE
     if getattr(options, "public", False):
-        defaults = defaults | {"hub_private_repo": False}
-    parser.set_defaults(**(TRAINING_DEFAULTS | defaults | given(options, "output_dir", "max_steps", "seed")))
+        defaults["hub_private_repo"] = False
+    parser = HfArgumentParser(TrainingArguments, prog=f"hf-timestamp {options.command}", usage="%(prog)s --help")
+    parser.set_defaults(**defaults | given_flags(options, "output_dir", "max_steps", "seed"))
     return TrainingArguments(**vars(parser.parse_args(options.training_flags)))
 
 
-def read_recipe(options: Namespace) -> Recipe:
-    conversion = given(options, "mode", "cycles", "drift_turns", "lexicon_size", "angles", "min_source_count")
-    conversion |= {
-        name: value for name in ("generator", "time_scales", "unordered") if (value := vars(options).get(name))
-    }
-    if options.time_encoding:
-        conversion["encoding"] = options.time_encoding
-    return Recipe(conversion, **given(options, *(field.name for field in fields(Recipe)[1:])))
-
-
 def train(
-    options: Namespace, read: Callable[[], datasets.Dataset], defaults: dict[str, Any]
+    options: Namespace, get_corpus: Callable[[], datasets.Dataset], command_defaults: dict[str, Any]
 ) -> tuple[TimestampForCausalLM, TimestampProcessor] | None:
     """Trains and prints the scores. Returns the model on the main process only."""
-    args = training_arguments(options, defaults)
+    args = read_training_arguments(options, command_defaults)
     resume = options.resume or args.resume_from_checkpoint or False
     if str(resume).lower() in ("true", "latest"):
         resume = True
-    check_folder(Path(options.output_dir), options.model, bool(resume), options.overwrite_output_dir)
-    recipe = read_recipe(options)
+    overwrite = options.overwrite_output_dir
+    check_folder(Path(options.output_dir), options.model, bool(resume), overwrite)  # before the corpus is read
     model, processor, scores = finetune(
-        options.model, read(), recipe, args, resume, options.overwrite_output_dir, options.max_eval_contexts
+        options.model, get_corpus(), read_settings(options), args, resume=resume, overwrite=overwrite
     )
-    if args.process_index:
+    if args.process_index != 0:
         return None
     print_scores(scores)
     print(f"\nThe checkpoint is in {options.output_dir}")
@@ -58,4 +57,4 @@ def train(
 
 
 def run(options: Namespace) -> None:
-    train(options, lambda: read_corpus(options, saved_processor(options.model)), {})
+    train(options, lambda: read_corpus(options, saved_processor(options.model)), command_defaults={})

@@ -7,34 +7,40 @@ import datasets
 import numpy as np
 import pandas as pd
 
-from ..analysis.discourse import consensus_at
-from ..analysis.passages import dates, one_line
-from ..analysis.receipt import source_receipt
-from ..analysis.track import track_record
-from ..training.loading import best_device, load_checkpoint, saved_processor
-from .common import read_corpus, time_format
-from .printing import by_time, plots, print_json, print_table, records, show_time
+from ..analysis.attribution import source_receipt
+from ..analysis.consensus import consensus_at, track_record
+from ..analysis.passages import one_line
+from ..data.time_arguments import as_dates
+from ..settings import RECEIPT_DATES
+from ..training.checkpoints import best_device, load_checkpoint, saved_processor
+from .common import by_time, plots, print_json, print_table, read_corpus, records, show_time, time_format
 
-SWEPT_DATES, SHOWN_SOURCES = 9, 10
+SHOWN_SOURCES = 10
 
 
 def _receipt(corpus: datasets.Dataset, options: Namespace, model: Any, processor: Any, **time_format: Any) -> None:
     others = options.dates
     if others is None:
         first, last = model.config.time_range_us
-        others = dates(np.linspace(first, last, SWEPT_DATES)) if model.config.mode != "ordinal" else ()
-    asked = options.query, options.time, options.answer
+        others = as_dates(np.linspace(first, last, RECEIPT_DATES)) if model.config.mode != "ordinal" else ()
     found = source_receipt(
-        model, processor, corpus, *asked, other_times=others, context_length=options.context_length, **time_format
+        model,
+        processor,
+        corpus,
+        options.query,
+        options.time,
+        options.answer,
+        other_times=others,
+        context_length=options.context_length,
+        **time_format,
     )
     if options.json:
         shares = {source: by_time(column) for source, column in found.by_date.items()}
         sources = records(found.sources.reset_index())
         print_json({"log_likelihood": found.log_likelihood, "sources": sources, "by_date": shares})
     else:
-        print(
-            f"The log-likelihood of the {'query' if options.answer is None else 'answer'}: {found.log_likelihood:.3f}"
-        )
+        scored = "query" if options.answer is None else "answer"
+        print(f"The log-likelihood of the {scored}: {found.log_likelihood:.3f}")
         table = found.sources.assign(attention=found.sources.attention.map("{:.1%}".format))
         print_table("Each source's share of the attention, and the change in nats without it", table, "+.3f")
         if len(table := found.by_date.iloc[:, :SHOWN_SOURCES]):
@@ -79,9 +85,14 @@ def run(options: Namespace) -> None:
         raise ValueError("Give --time: the date of the query, the claim or the consensus.")
     if options.query is not None and name is None:
         raise ValueError("A receipt is read from a model. Give a checkpoint before the flags.")
-    corpus, settings = read_corpus(options, saved_processor(name)), time_format(options)
+    corpus = read_corpus(options, saved_processor(name))
+    settings = time_format(options)
     if name is not None:
         model, processor = load_checkpoint(name)
         settings |= {"model": model.to(best_device()), "processor": processor}
-    tool: Any = _track_record if options.track_record else _consensus if options.query is None else _receipt
-    tool(corpus, options, **settings)
+    if options.track_record:
+        _track_record(corpus, options, **settings)
+    elif options.query is not None:
+        _receipt(corpus, options, **settings)
+    else:
+        _consensus(corpus, options, **settings)

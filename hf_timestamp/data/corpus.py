@@ -2,9 +2,10 @@
 
 import json
 import logging
+import re
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import datasets
@@ -13,21 +14,106 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..modeling.clock import UNKNOWN_TIME
-from ..modeling.instants import format_time
-from ..modeling.processing_timestamp import MAX_EVENT_CHARACTERS
-from ..modeling.source_names import as_name
-from ..modeling.times import TimeError, TimeFormat, parse_times, read_time_column
-from .columns import choose_columns
-from .locations import open_tables
+from ..modeling.configuration_timestamp import IGNORE_INDEX, UNKNOWN_TIME
+from ..modeling.processing_timestamp import MAX_EVENT_CHARACTERS, as_name
+from ..modeling.time_parsing import TimeError, TimeFormat, format_time, parse_times, read_fields, read_time_column
+from ..settings import FILE_ENCODING
+from .files import open_tables
 from .outliers import find_placeholders
 from .store import READING_NOTE, TIME_TYPE, Store, corpus_times, open_store
 from .tables import Table, Values
 
 logger = logging.getLogger(__name__)
 
-LABELS = dict.fromkeys(("1", "1.0", "true", "yes"), 1) | dict.fromkeys(("0", "0.0", "false", "no"), 0) | {"": -100}
+# In each role, a name of the first group outranks the second.
+USUAL_NAMES = {
+    "text": ({"text"}, {"body", "content", "message", "fulltext", "tweet", "post", "comment", "review", "article"}),
+    "time": (
+        {"timestamp"},
+        {"time", "date", "datetime", "createdat", "created", "createdutc", "published", "publishedat", "postedat"},
+    ),
+}
+LABEL_VALUES = {
+    **dict.fromkeys(("1", "1.0", "true", "yes"), 1),
+    **dict.fromkeys(("0", "0.0", "false", "no"), 0),
+    "": IGNORE_INDEX,
+}
 TOTALS = ("total", "totals", "grand total")
+
+
+class MissingColumnError(ValueError):
+    """A table lacks the column that was named for a `role`."""
+
+    def __init__(self, message: str, role: str = "") -> None:
+        super().__init__(message)
+        self.role = role
+
+
+def _loose(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).casefold()
+
+
+def _listed(names: Any) -> str:
+    return ", ".join(map(repr, list(names)[:40]))
+
+
+def _option(role: str) -> str:
+    if role.startswith("label"):
+        return "--label-columns (labels= in Python)"
+    return f"--{role.replace('_', '-')}-column ({role}= in Python)"
+
+
+def _find_column(table: Table, sample: dict[str, list[Any]], role: str, wanted: str) -> str:
+    """The column with this name, whatever its letter case and spaces."""
+
+    def matches(names: Any) -> list[str]:
+        return [wanted] if wanted in names else [name for name in names if _loose(name) == _loose(wanted)]
+
+    found = matches(sample) or matches(table.all_columns())
+    if len(found) != 1:
+        message = f"{table.name} has no column {wanted!r}. Set {_option(role)} to one of {_listed(sample)}."
+        raise MissingColumnError(message, role)
+    return found[0]
+
+
+def _kind(values: list[Any]) -> str:
+    """A column of mostly dates is "time", one of other strings is "text", and the rest are "other"."""
+    texts = [str(value) for value in values if value is not None and str(value).strip()]
+    shapes = list(read_fields(texts))
+    if 2 * sum(len(rows) for rows, fields in shapes if fields and "year" in fields) > len(texts):
+        return "time"
+    wordy = any(fields is None for _, fields in shapes) and any(isinstance(value, str) for value in values)
+    return "text" if wordy else "other"
+
+
+def _guess_column(table: Table, sample: dict[str, list[Any]], role: str, taken: list[str]) -> str:
+    free = [name for name in sample if name not in taken]
+    fitting = [name for name in free if _kind(sample[name]) == role]
+    best_names, other_names = USUAL_NAMES[role]
+    named = [name for name in free if _loose(name) in best_names]
+    named = named or [name for name in free if _loose(name) in other_names]
+    # A second column of dates is a real rival, whatever its name: only the user knows which time they mean.
+    rivals = [name for name in fitting if name not in named] if role == "time" or not named else []
+    candidates = named if [_loose(name) for name in named] == ["timestamp"] else named + rivals
+    if len(candidates) != 1:
+        raise ValueError(
+            f"{table.name}: the {role} column is not obvious. Set {_option(role)} to one of "
+            f"{_listed(candidates or sample)}."
+        )
+    logger.warning(f"{table.name}: taking {candidates[0]!r} as the {role} column.")
+    return candidates[0]
+
+
+def _choose_columns(table: Table, wanted: dict[str, str | None]) -> dict[str, str]:
+    """The table's column for each role. A role whose name is None is guessed."""
+    sample = table.sample()
+    if not sample:
+        raise ValueError(f"{table.name} has no rows.")
+    chosen = {role: _find_column(table, sample, role, name) for role, name in wanted.items() if name is not None}
+    for role in ("time", "text"):
+        if role not in chosen:
+            chosen[role] = _guess_column(table, sample, role, list(chosen.values()))
+    return {role: chosen[role] for role in wanted}
 
 
 def _strings(values: Values, table: Table, first_row: int, role: str) -> pa.Array:
@@ -54,9 +140,11 @@ class _Reader:
     """Streams the tables' texts and names to a store while the parser takes their times."""
 
     def __init__(self, tables: list[Table], wanted: dict[str, str | None]) -> None:
-        self.tables, self.wanted = tables, wanted
+        self.tables = tables
+        self.wanted = wanted
         self.first_rows: list[int] = []
-        self.rows, self.has_text = 0, False
+        self.rows = 0
+        self.has_text = False
 
     def place(self, row: int) -> str:
         number = bisect_right(self.first_rows, row) - 1
@@ -64,50 +152,69 @@ class _Reader:
 
     def time_chunks(self, store: Store) -> Iterator[Any]:
         for table in self.tables:
-            columns = choose_columns(table, self.wanted)
+            columns = _choose_columns(table, self.wanted)
             self.wanted = dict(columns)  # what was guessed in the first file holds for the rest
             self.first_rows.append(self.rows)
             for batch in table.batches(list(columns.values())):
-                values, first_row = dict(zip(columns, batch, strict=True)), self.rows - self.first_rows[-1]
+                values = dict(zip(columns, batch, strict=True))
                 times = values.pop("time")
-                strings = {role: _strings(found, table, first_row, role) for role, found in values.items()}
-                text = self._checked_text(strings.pop("text"))
-                labels = [
-                    self._labels(strings.pop(role), columns[role]) for role in columns if role.startswith("label")
-                ]
-                names = {role: pc.if_else(pc.equal(found, ""), None, found) for role, found in strings.items()}
-                if labels:
-                    names["labels"] = pa.array(np.stack(labels, axis=1).tolist(), pa.list_(pa.int8()))
-                if "outcome" in names:
-                    names["outcome"] = self._outcomes(names["outcome"], columns["outcome"])
-                store.write(pa.table({"text": text, **names}))
+                first_row = self.rows - self.first_rows[-1]
+                strings = {role: _strings(cells, table, first_row, role) for role, cells in values.items()}
+                store.write(self._events(strings, columns))
                 self.rows += len(times)
                 yield times
 
+    def _events(self, strings: dict[str, pa.Array], columns: dict[str, str]) -> pa.Table:
+        """One batch's events without their times, from each role's cells and its column's name."""
+        events = {"text": self._checked_text(strings["text"])}
+        labels = []
+        for role, cells in strings.items():
+            if role.startswith("label"):
+                labels.append(self._labels(cells, columns[role]))
+            elif role != "text":
+                events[role] = pc.if_else(pc.equal(cells, ""), None, cells)
+        if labels:
+            events["labels"] = pa.array(np.stack(labels, axis=1).tolist(), pa.list_(pa.int8()))
+        if "outcome" in events:
+            events["outcome"] = self._outcomes(events["outcome"], columns["outcome"])
+        return pa.table(events)
+
+    def _refuse_any(self, is_wrong: Any, problem: Callable[[int], str]) -> None:
+        """Names the place and the `problem` of this batch's first wrong row, if it has one."""
+        if is_wrong.any():
+            row = int(np.argmax(is_wrong))
+            raise ValueError(f"{self.place(self.rows + row)}: {problem(row)}")
+
     def _labels(self, cells: pa.Array, name: str) -> np.ndarray:
-        index = pc.index_in(pc.utf8_lower(cells.fill_null("")), pa.array(list(LABELS)))
-        for row in np.flatnonzero(np.asarray(index.is_null()))[:1]:
-            place, value = self.place(self.rows + int(row)), cells[int(row)].as_py()[:60]
-            raise ValueError(f"{place}: the label {name!r} is {value!r}. Use 1 and 0, true and false, or yes and no.")
-        return np.array(list(LABELS.values()))[np.asarray(index)]
+        index = pc.index_in(pc.utf8_lower(cells.fill_null("")), pa.array(list(LABEL_VALUES)))
+        self._refuse_any(
+            np.asarray(index.is_null()),
+            lambda row: (
+                f"the label {name!r} is {cells[row].as_py()[:60]!r}. Use 1 and 0, true and false, or yes and no."
+            ),
+        )
+        return np.array(list(LABEL_VALUES.values()))[np.asarray(index)]
 
     def _outcomes(self, cells: pa.Array, name: str) -> pa.Array:
         words = cells.to_pandas().str.strip().str.lower().replace("", None)
-        numbers = pd.to_numeric(words.replace({word: str(LABELS[word]) for word in LABELS}), errors="coerce")
-        for row in np.flatnonzero(words.notna() & ~np.isfinite(numbers))[:1]:
-            place, value = self.place(self.rows + int(row)), cells[int(row)].as_py()[:60]
-            raise ValueError(f"{place}: the outcome {name!r} is {value!r}. Use numbers, true and false, or yes and no.")
+        digits = words.replace({word: str(value) for word, value in LABEL_VALUES.items()})
+        numbers = pd.to_numeric(digits, errors="coerce")
+        self._refuse_any(
+            words.notna() & ~np.isfinite(numbers),
+            lambda row: (
+                f"the outcome {name!r} is {cells[row].as_py()[:60]!r}. Use numbers, true and false, or yes and no."
+            ),
+        )
         return pa.array(numbers.astype(float))
 
     def _checked_text(self, text: pa.Array) -> pa.Array:
         text = text.fill_null("")
         lengths = np.asarray(pc.utf8_length(text))
         self.has_text |= bool(lengths.any())
-        for row in np.flatnonzero(lengths > MAX_EVENT_CHARACTERS)[:1]:
-            raise ValueError(
-                f"{self.place(self.rows + int(row))}: the text has {lengths[row]:,} characters, and the limit is "
-                f"{MAX_EVENT_CHARACTERS:,}. Split it into several rows."
-            )
+        advice = f"the limit is {MAX_EVENT_CHARACTERS:,}. Split it into several rows."
+        self._refuse_any(
+            lengths > MAX_EVENT_CHARACTERS, lambda row: f"the text has {lengths[row]:,} characters, and {advice}"
+        )
         return text
 
 
@@ -118,18 +225,20 @@ def _blank_placeholders(times: np.ndarray) -> None:
         times[placeholders] = UNKNOWN_TIME
 
 
-def _join(
+def _with_times(
     store: Store, schema: pa.Schema, columns: dict[str, np.ndarray], last_rows: list[int], description: str
 ) -> datasets.Dataset:
     """Copies the stored rows once to add their times, which are known only when the whole column has been seen."""
     counts: Counter[str] = Counter()
-    times, schema = columns["timestamp"], schema.insert(1, pa.field("timestamp", TIME_TYPE))
+    times = columns["timestamp"]
+    schema = schema.insert(1, pa.field("timestamp", TIME_TYPE))
     schema = pa.schema(field.with_type(TIME_TYPE) if field.name in columns else field for field in schema)
     with open_store(schema) as joined:
         end = 0
         for batch in store.reread():
             start, end = end, end + len(batch)
-            undated, blank = times[start:end] == UNKNOWN_TIME, np.asarray(pc.equal(batch["text"], ""))
+            undated = times[start:end] == UNKNOWN_TIME
+            blank = np.asarray(pc.equal(batch["text"], ""))
             keep = ~(undated & blank)
             counts["have neither a text nor a time, and were left out"] += int((~keep).sum())
             if end - 1 in last_rows and undated[-1] and batch["text"][-1].as_py().lower() in TOTALS:
@@ -141,8 +250,9 @@ def _join(
             dated = {name: pa.array(part, TIME_TYPE, mask=part == UNKNOWN_TIME) for name, part in parts.items()}
             batch = pa.table([dated[name] if name in dated else batch[name] for name in schema.names], schema=schema)
             joined.write(batch if keep.all() else batch.filter(keep))
-        for what, count in (+counts).items():
-            logger.warning(f"{count:,} of {len(times):,} rows {what}.")
+        for what, count in counts.items():
+            if count:
+                logger.warning(f"{count:,} of {len(times):,} rows {what}.")
         return joined.finish(description)
 
 
@@ -161,7 +271,7 @@ def load_corpus(
     time_unit: str | None = None,
     latest_year: int | None = None,
     time_defaults: dict[str, Any] | None = None,
-    encoding: str = "utf-8",
+    encoding: str = FILE_ENCODING,
     split: str | None = None,
     config: str | None = None,
 ) -> datasets.Dataset:
@@ -189,7 +299,8 @@ def load_corpus(
     wanted = {"text": text, "time": time, **names} | {f"label {number}": name for number, name in enumerate(labels)}
     reader = _Reader(open_tables(data, encoding, split, config), wanted)
     schema = pa.schema([(role, pa.float64() if role == "outcome" else pa.string()) for role in ("text", *names)])
-    schema = schema.append(pa.field("labels", pa.list_(pa.int8()))) if labels else schema
+    if labels:
+        schema = schema.append(pa.field("labels", pa.list_(pa.int8())))
     with open_store(schema) as store:
         try:
             timestamps, settled = read_time_column(reader.time_chunks(store), form)
@@ -205,12 +316,12 @@ def load_corpus(
             _blank_placeholders(column)
         reading = json.dumps({"time_defaults": settled, "source_column": reader.wanted.get("source")})
         last_rows = [row - 1 for row in [*reader.first_rows[1:], reader.rows]]
-        corpus = _join(store, schema, times, last_rows, READING_NOTE + reading)
-    logger.info(f"Read {describe(corpus)}.")
+        corpus = _with_times(store, schema, times, last_rows, READING_NOTE + reading)
+    logger.info(f"Read {describe_corpus(corpus)}.")
     return corpus
 
 
-def describe(corpus: datasets.Dataset) -> str:
+def describe_corpus(corpus: datasets.Dataset) -> str:
     """The number of events and their range."""
     times = corpus_times(corpus)
     known = times[times != UNKNOWN_TIME]

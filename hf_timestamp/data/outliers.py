@@ -2,15 +2,19 @@
 
 import numpy as np
 
-from ..modeling.clock import DAY_US, UNKNOWN_TIME
+from ..modeling.configuration_timestamp import DAY_US, UNKNOWN_TIME
 
 # Zero in Unix, spreadsheets, SQL Server, Windows and old Macs, and the limits of 32-bit times, pandas and SQL.
 PLACEHOLDER_DATES = "1970-01-01 1899-12-30 1899-12-31 1900-01-01 1753-01-01 1601-01-01 1904-01-01".split()
 PLACEHOLDER_DATES += "1901-12-14 2038-01-19 1677-09-21 2262-04-12 2099-12-31 2999-12-31 9999-01-01 9999-12-31".split()
 
 FEWEST_TIMES = 20  # among fewer, no time can be called lone
-LONE_EVENTS, LONE_SHARE, LONE_GAP = 3, 0.001, 0.5
-STRAY_SHARE, STRAY_GAP = 0.02, 10.0
+# How many times at either end are left out, and beyond how wide a gap, in units of the other times' range.
+LONE_EVENTS = 3
+LONE_SHARE = 0.001
+LONE_GAP = 0.5
+STRAY_SHARE = 0.02
+STRAY_GAP = 10.0
 
 
 def usual_range(times: np.ndarray) -> tuple[int, int]:

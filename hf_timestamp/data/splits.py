@@ -6,13 +6,16 @@ from contextlib import ExitStack
 import datasets
 import numpy as np
 
-from ..modeling.clock import UNKNOWN_TIME
+from ..modeling.configuration_timestamp import UNKNOWN_TIME
+from ..settings import SPLIT_FRACTION
 from .store import corpus_times, open_store, read_batches
 
 SPLITS = ("train", "heldout", "future")
 TRAIN, HELDOUT, FUTURE = range(3)
 # Equal times stay together, so the held-out share can miss the one asked for. It stays within these multiples of it.
-LEAST_HELD_OUT, MOST_HELD_OUT = 0.5, 1.5
+LEAST_HELD_OUT = 0.5
+MOST_HELD_OUT = 1.5
+HELDOUT_SPANS = 10
 
 Spans = Sequence[Sequence[int]]
 
@@ -23,16 +26,20 @@ def in_spans(times: np.ndarray, spans_us: Spans) -> np.ndarray:
     return np.searchsorted(firsts, times, side="right") > np.searchsorted(lasts, times, side="left")
 
 
-def _hold_out(counts: np.ndarray, places: np.ndarray, eligible: np.ndarray, share: float, spans: int) -> np.ndarray:
+def _places(counts: np.ndarray) -> np.ndarray:
+    """The share of the events that comes before the middle of each distinct time's."""
+    return (np.cumsum(counts) - counts / 2) / max(counts.sum(), 1)
+
+
+def _hold_out(counts: np.ndarray, eligible: np.ndarray, share: float, spans: int) -> np.ndarray:
     """The indices of the distinct times that lie nearest the middles of `spans` equal stretches of the events.
 
     Args:
         counts: The events at each time.
-        places: The share of the events that comes before each time.
         eligible: Which times may be held out.
     """
     wanted = share * counts.sum()
-    distances = np.abs(places * spans % 1 - 0.5)
+    distances = np.abs(_places(counts) * spans % 1 - 0.5)
     candidates = np.flatnonzero(eligible & (counts <= MOST_HELD_OUT * wanted))
     candidates = candidates[np.argsort(distances[candidates], kind="stable")]
     totals = np.cumsum(counts[candidates])
@@ -50,9 +57,9 @@ def assign_splits(times: np.ndarray, heldout: float, future: float, spans: int, 
             "be negative and must add up to less than 1, and there must be a span."
         )
     distinct, counts = np.unique(times[times != UNKNOWN_TIME], return_counts=True)
-    places = (np.cumsum(counts) - counts / 2) / max(counts.sum(), 1)
-    unseen, inside = ~in_spans(distinct, trained_us), np.zeros(len(distinct), dtype=bool)
-    is_future = places > 1 - future
+    unseen = ~in_spans(distinct, trained_us)
+    inside = np.zeros(len(distinct), dtype=bool)
+    is_future = _places(counts) > 1 - future
     is_future[:2] = False  # the range is never a single time
     if trained_us:
         inside = in_spans(distinct, [[trained_us[0][0], trained_us[-1][1]]])
@@ -65,13 +72,12 @@ def assign_splits(times: np.ndarray, heldout: float, future: float, spans: int, 
         if len(group):
             eligible = unseen[group]
             eligible[[0, -1]] = False  # both ends are trained on, so held-out spans lie inside the range
-            own_places = (np.cumsum(counts[group]) - counts[group] / 2) / counts[group].sum()
-            split[group[_hold_out(counts[group], own_places, eligible, share, spans)]] = HELDOUT
+            split[group[_hold_out(counts[group], eligible, share, spans)]] = HELDOUT
     changes = np.flatnonzero(np.diff(split, prepend=-1))
     return np.append(TRAIN, split[changes]).astype(np.int8)[np.searchsorted(distinct[changes], times, side="right")]
 
 
-def divide(corpus: datasets.Dataset, split: np.ndarray) -> datasets.DatasetDict:
+def divide_corpus(corpus: datasets.Dataset, split: np.ndarray) -> datasets.DatasetDict:
     """Copies each event to the split whose index in `SPLITS` it has."""
     with ExitStack() as stack:
         stores = [stack.enter_context(open_store(corpus.data.schema)) for _ in SPLITS]
@@ -86,14 +92,20 @@ def divide(corpus: datasets.Dataset, split: np.ndarray) -> datasets.DatasetDict:
 
 
 def split_corpus(
-    corpus: datasets.Dataset, heldout: float = 0.05, future: float = 0.05, spans: int = 10, trained_us: Spans = ()
+    corpus: datasets.Dataset,
+    heldout: float = SPLIT_FRACTION,
+    future: float = SPLIT_FRACTION,
+    spans: int = HELDOUT_SPANS,
+    trained_us: Spans = (),
 ) -> datasets.DatasetDict:
     """Splits into `train`, `heldout` and `future`. Events with no time are trained on.
 
     Args:
+        corpus: From `load_corpus`.
         heldout: The share of the events that lies in `spans` evenly spread stretches inside the training range. A time
             that alone has more than one and a half times that share is never held out.
         future: The share of the events that comes after every training event.
+        spans: The number of held-out stretches.
         trained_us: When a model is trained further, its `trained_spans`. Events in them all go to `train`.
     """
-    return divide(corpus, assign_splits(corpus_times(corpus), heldout, future, spans, trained_us))
+    return divide_corpus(corpus, assign_splits(corpus_times(corpus), heldout, future, spans, trained_us))

@@ -1,6 +1,5 @@
 """Corpora on disk: Arrow files in the `datasets` cache, named by their content and memory-mapped."""
 
-import hashlib
 import json
 import pickle
 import tempfile
@@ -13,7 +12,8 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from ..modeling.clock import UNKNOWN_TIME
+from ..modeling.checkpoint_files import file_digest
+from ..modeling.configuration_timestamp import UNKNOWN_TIME
 from .tables import rows_that_fit
 
 TIME_TYPE = pa.timestamp("us", "UTC")
@@ -44,22 +44,24 @@ class Store:
             self.sink.close()
 
     def reread(self) -> Iterator[pa.Table]:
+        """Ends the writing, and streams what was written."""
         self.close()
         return _stream_file(str(self.path))
 
     def finish(self, description: str) -> datasets.Dataset:
+        """Ends the writing, and moves the file into the cache as a data set with this description."""
         self.close()
-        with self.path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+        digest = file_digest(self.path)[:32]
         target = self.path.parent.parent / f"{digest}.arrow"
         if not target.exists():
             self.path.replace(target)
-        table, info = datasets.table.MemoryMappedTable.from_file(str(target)), datasets.DatasetInfo(description)
-        return datasets.Dataset(table, info, fingerprint=digest)
+        table = datasets.table.MemoryMappedTable.from_file(str(target))
+        return datasets.Dataset(table, datasets.DatasetInfo(description), fingerprint=digest)
 
 
 @contextmanager
 def open_store(schema: pa.Schema) -> Iterator[Store]:
+    """A new `Store`, whose file is removed unless it is finished."""
     folder = Path(datasets.config.HF_DATASETS_CACHE) / "hf_timestamp"
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -68,13 +70,13 @@ def open_store(schema: pa.Schema) -> Iterator[Store]:
             yield store
 
 
-def how_read(corpus: datasets.Dataset) -> dict[str, Any]:
+def reading_options(corpus: datasets.Dataset) -> dict[str, Any]:
     """The `time_defaults` and the `source_column` with which `load_corpus` read a corpus."""
     notes = [line for line in corpus.info.description.splitlines() if line.startswith(READING_NOTE)]
     return json.loads(notes[-1].removeprefix(READING_NOTE)) if notes else {"time_defaults": {}, "source_column": None}
 
 
-def windows(corpus: datasets.Dataset) -> Iterator[datasets.Dataset]:
+def corpus_windows(corpus: datasets.Dataset) -> Iterator[datasets.Dataset]:
     """The corpus in consecutive parts. Each maps the file anew, so the pages that it touches go when it does."""
     if len(corpus) <= WINDOW_ROWS or not corpus.cache_files:
         yield corpus
@@ -85,19 +87,22 @@ def windows(corpus: datasets.Dataset) -> Iterator[datasets.Dataset]:
 
 
 def row_bytes(corpus: datasets.Dataset) -> float:
+    """The mean size of a row."""
     return corpus.data.table.get_total_buffer_size() / max(corpus.data.num_rows, 1)  # unlike nbytes, it reads no page
 
 
 def read_batches(corpus: datasets.Dataset) -> Iterator[pa.Table]:
-    for window in windows(corpus):
+    """All the rows, a few megabytes at a time."""
+    for window in corpus_windows(corpus):
         yield from window.with_format("arrow").iter(rows_that_fit(row_bytes(corpus)))
 
 
-def column(corpus: datasets.Dataset, name: str) -> pa.ChunkedArray:
-    """A copy in memory."""
+def read_column(corpus: datasets.Dataset, name: str) -> pa.ChunkedArray:
+    """A copy of one column in memory."""
     pa.default_memory_pool().release_unused()  # or Arrow would sit on what earlier columns and batches took
-    parts = (window.select_columns(name).with_format("arrow")[:][name] for window in windows(corpus))
-    return pa.chunked_array([pa.concat_arrays(p.chunks) for p in parts if len(p)], corpus.data.schema.field(name).type)
+    parts = (window.select_columns(name).with_format("arrow")[:][name] for window in corpus_windows(corpus))
+    chunks = [pa.concat_arrays(part.chunks) for part in parts if len(part)]
+    return pa.chunked_array(chunks, corpus.data.schema.field(name).type)
 
 
 def corpus_times(corpus: datasets.Dataset) -> np.ndarray:
@@ -105,10 +110,12 @@ def corpus_times(corpus: datasets.Dataset) -> np.ndarray:
     schema = corpus.data.schema if isinstance(corpus, datasets.Dataset) else pa.schema([])
     if not {"text", "timestamp"} <= set(schema.names) or not pa.types.is_timestamp(schema.field("timestamp").type):
         raise ValueError("A corpus has a `text` column and an Arrow `timestamp` column. Make one with load_corpus.")
-    return column(corpus, "timestamp").cast(TIME_TYPE, safe=False).cast(pa.int64()).fill_null(UNKNOWN_TIME).to_numpy()
+    return (
+        read_column(corpus, "timestamp").cast(TIME_TYPE, safe=False).cast(pa.int64()).fill_null(UNKNOWN_TIME).to_numpy()
+    )
 
 
-def corpus_labels(corpus: datasets.Dataset, name: str) -> tuple[list[str], np.ndarray]:
+def encode_column(corpus: datasets.Dataset, name: str) -> tuple[list[str], np.ndarray]:
     """The distinct values of a column, and each event's index among them, or -1 where it has none."""
-    encoded = column(corpus, name).cast(pa.string()).dictionary_encode().combine_chunks()
+    encoded = read_column(corpus, name).cast(pa.string()).dictionary_encode().combine_chunks()
     return encoded.dictionary.to_pylist(), encoded.indices.fill_null(-1).to_numpy()

@@ -18,6 +18,7 @@ Values = Any  # a list or an Arrow array
 
 
 def rows_that_fit(row_size: float) -> int:
+    """How many rows of this many bytes make a batch."""
     return int(max(1, min(BATCH_ROWS, BATCH_BYTES / (row_size + 1))))
 
 
@@ -49,6 +50,7 @@ class Table(ABC):
 
 
 def flatten(record: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """A record whose nested fields have dotted names."""
     flat: dict[str, Any] = {}
     for key, value in record.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
@@ -56,25 +58,29 @@ def flatten(record: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def by_column(records: Iterable[Mapping[Any, Any]]) -> dict[str, list[Any]]:
+    """Records as columns, with None where a record lacks a field."""
     rows = [flatten(record) for record in records]
     return {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
 
 
-def dig(record: Any, name: str) -> Any:
+def nested_field(record: Any, name: str) -> Any:
     """The field with a dotted name, or None. Keys may hold dots themselves."""
     if not isinstance(record, dict):
         return None
     if name in record or "." not in name:
         return record.get(name)
-    key = next((key for key in record if name.startswith(f"{key}.")), None)
-    return None if key is None else dig(record[key], name[len(str(key)) + 1 :])
+    for key, value in record.items():
+        if name.startswith(f"{key}."):
+            return nested_field(value, name.removeprefix(f"{key}."))
+    return None
 
 
 class ArrowTable(Table):
     """Any source of Arrow batches. `read` takes a batch size and the columns that are needed, or None for all."""
 
     def __init__(self, name: str, read: Callable[[int, list[str] | None], Iterable[pa.Table]]) -> None:
-        self.name, self.read = name, read
+        self.name = name
+        self.read = read
 
     def _flat(self, rows: int, columns: list[str] | None) -> Iterator[pa.Table]:
         try:
@@ -93,6 +99,8 @@ class ArrowTable(Table):
 
 
 def parquet_table(path: Path, open_file: Callable[[], Any]) -> Table:
+    """The Parquet file at `path`, which `open_file` opens and decompresses."""
+
     def read(rows: int, columns: list[str] | None) -> Iterator[pa.Table]:
         with open_file() as file:
             batches = pq.ParquetFile(file).iter_batches(rows, columns=columns and list(dict.fromkeys(columns)))
@@ -102,6 +110,7 @@ def parquet_table(path: Path, open_file: Callable[[], Any]) -> Table:
 
 
 def dataset_table(dataset: datasets.Dataset | datasets.IterableDataset, name: str = "the data set") -> Table:
+    """A `datasets` data set, which errors call by `name`."""
     return ArrowTable(name, lambda rows, _: dataset.with_format("arrow").iter(rows))
 
 
@@ -128,5 +137,5 @@ class FrameTable(Table):
     @staticmethod
     def _values(part: pd.DataFrame, name: str) -> Values:
         if name not in part.columns:
-            return [dig(record, name) for record in part.to_dict("records")]
+            return [nested_field(record, name) for record in part.to_dict("records")]
         return pa.array(part[name]) if part[name].dtype.kind == "M" else part[name].tolist()

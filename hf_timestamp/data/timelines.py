@@ -1,6 +1,8 @@
-"""Events to training examples."""
+"""Events to training examples: which pieces of text share a context, and the tokens of each context."""
 
 import copy
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any, Self
 
@@ -11,14 +13,102 @@ import pyarrow.compute as pc
 import torch
 from datasets.fingerprint import Hasher
 
-from ..modeling.clock import UNKNOWN_TIME
-from ..modeling.configuration_timestamp import require_choice
-from ..modeling.processing_timestamp import Example, TimestampProcessor, append
-from ..modeling.sources import UNKNOWN_SOURCE
-from .sampling import SAMPLINGS, Pieces, consecutive_starts, log_uniform_span, random_context
-from .store import column, corpus_labels, corpus_times, row_bytes, windows
+from ..modeling.configuration_timestamp import IGNORE_INDEX, UNKNOWN_SOURCE, UNKNOWN_TIME, require_choice
+from ..modeling.processing_timestamp import Example, TimestampProcessor, append_tokens
+from ..settings import CONTEXT_LENGTH, SAMPLINGS, RunSettings
+from .store import corpus_times, corpus_windows, encode_column, read_column, row_bytes
 
 TOKENIZE_BATCH_BYTES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Pieces of text in order of stream, then time. A piece is an event, or a part of one that overfills a context.
+
+    Attributes:
+        event: The corpus row of each piece.
+        offset: The index of its first token in that event.
+        tokens_before: The tokens that all earlier pieces take, separators included; one longer than the others.
+        stream_starts: The first piece of each stream, then the number of pieces.
+        budget: The tokens that a context has for its pieces.
+    """
+
+    event: np.ndarray
+    offset: np.ndarray
+    tokens_before: np.ndarray
+    stream_starts: np.ndarray
+    budget: int
+
+    @classmethod
+    def cut(cls, lengths: np.ndarray, times: np.ndarray, streams: np.ndarray, budget: int) -> Self:
+        """The pieces of events with these `lengths` in tokens, `times` and `streams`."""
+        event = np.lexsort((times, streams)).astype(np.int32)
+        room = budget - 1
+        offset = np.zeros(len(event), dtype=np.int32)
+        if lengths.max() > room:
+            counts = np.maximum((lengths[event] + room - 1) // room, 1)
+            event = np.repeat(event, counts)
+            first_piece = np.repeat(np.cumsum(counts) - counts, counts)
+            offset = ((np.arange(len(event)) - first_piece) * room).astype(np.int32)
+        tokens_before = np.append(0, np.cumsum(np.minimum(lengths[event] - offset, room) + 1, dtype=np.int64))
+        changes = np.flatnonzero(np.diff(streams[event])) + 1
+        return cls(event, offset, tokens_before, np.concatenate([[0], changes, [len(event)]]), budget)
+
+    def stream_of(self, piece: int) -> tuple[int, int]:
+        """The first piece of this piece's stream, and that of the next stream."""
+        number = np.searchsorted(self.stream_starts, piece, side="right")
+        return int(self.stream_starts[number - 1]), int(self.stream_starts[number])
+
+    def size(self, pieces: np.ndarray) -> np.ndarray:
+        """The tokens that each of these pieces takes, with its separator."""
+        return self.tokens_before[pieces + 1] - self.tokens_before[pieces]
+
+    def fitting(self, ranked: np.ndarray) -> np.ndarray:
+        """The first distinct pieces of `ranked` that fit one context, in order of time."""
+        ranked = ranked[np.sort(np.unique(ranked, return_index=True)[1])]
+        return np.sort(ranked[np.cumsum(self.size(ranked)) <= self.budget])
+
+
+def _consecutive_starts(pieces: Pieces) -> np.ndarray:
+    """The first piece of each context, then the number of pieces, when contexts are filled in order."""
+    # For each piece, where a context that starts with it would end.
+    limits = pieces.tokens_before[:-1] + pieces.budget
+    ends = np.searchsorted(pieces.tokens_before, limits, side="right").astype(np.int32) - 1
+    stream_ends = np.repeat(pieces.stream_starts[1:].astype(np.int32), np.diff(pieces.stream_starts))
+    np.minimum(ends, stream_ends, out=ends)
+    next_start = ends.data  # a memoryview, which a Python loop reads faster than an array
+    starts = [0]
+    while starts[-1] < len(ends):
+        starts.append(next_start[starts[-1]])
+    return np.array(starts)
+
+
+def _random_context(pieces: Pieces, target: int, rng: np.random.Generator) -> np.ndarray:
+    """Paper 002: the target, one recent event, and random earlier events of its stream."""
+    first, _ = pieces.stream_of(target)
+    earlier = rng.integers(first, max(target, first + 1), pieces.budget)
+    return pieces.fitting(np.concatenate([[target, max(target - 1, first)], earlier]))
+
+
+def _log_uniform_span(pieces: Pieces, times: np.ndarray, target: int, rng: np.random.Generator) -> np.ndarray:
+    """Paper 000: events at evenly placed times in a span around the target.
+
+    The span's length is log-uniform, from what one context of consecutive events covers up to the whole stream.
+    """
+    first, end = pieces.stream_of(target)
+    stream = times[first:end]
+    stream_tokens = int(pieces.tokens_before[end] - pieces.tokens_before[first])
+    count = min(max(pieces.budget * len(stream) // stream_tokens, 1), len(stream))
+    whole = int(stream[-1] - stream[0])
+    if count == 1 or whole == 0:
+        return _random_context(pieces, target, rng)
+    span = int(whole * (count / len(stream)) ** rng.random())
+    start = np.clip(times[target] - int(span * rng.random()), stream[0], stream[-1] - span)
+    marks = start + np.linspace(0, span, count).astype(np.int64)
+    # Of several events at one time, any may be drawn.
+    found = stream[np.minimum(np.searchsorted(stream, marks), len(stream) - 1)]
+    chosen = rng.integers(np.searchsorted(stream, found), np.searchsorted(stream, found, side="right"))
+    return pieces.fitting(first + rng.permutation(chosen))
 
 
 def tokenize_corpus(corpus: datasets.Dataset, processor: TimestampProcessor) -> datasets.Dataset:
@@ -38,7 +128,7 @@ def tokenize_corpus(corpus: datasets.Dataset, processor: TimestampProcessor) -> 
         window.select_columns("text")
         .with_format("arrow")
         .map(tokenize, new_fingerprint=f"{key}-{number}-{len(window)}", **settings)
-        for number, window in enumerate(windows(corpus))
+        for number, window in enumerate(corpus_windows(corpus))
     ]
     return datasets.concatenate_datasets(parts)
 
@@ -47,7 +137,7 @@ def _streams(corpus: datasets.Dataset, times: np.ndarray) -> np.ndarray:
     """A number for each stream. An event with no stream stands alone, and undated events stay apart from dated ones."""
     streams = np.zeros(len(times), dtype=np.int32)
     if "stream" in corpus.column_names:
-        streams = corpus_labels(corpus, "stream")[1]
+        streams = encode_column(corpus, "stream")[1]
         streams = np.where(streams < 0, -1 - np.arange(len(times), dtype=np.int32), streams)
     return 2 * streams + (times == UNKNOWN_TIME)
 
@@ -56,6 +146,8 @@ class TimelineDataset(torch.utils.data.Dataset):
     """The contexts of a corpus, for `TimestampCollator`. Tokens stay on disk, and each context is built when asked for.
 
     Args:
+        corpus: From `load_corpus`, or one of its splits.
+        processor: The model's.
         context_length: The most tokens in a context. A longer event is split over several.
         sampling: "consecutive" events of a stream, a "single" event, paper 002's "random" context, or paper 000's
             "log_uniform" span.
@@ -68,15 +160,15 @@ class TimelineDataset(torch.utils.data.Dataset):
         self,
         corpus: datasets.Dataset,
         processor: TimestampProcessor,
-        context_length: int = 512,
-        sampling: str = "consecutive",
-        dropout: float = 0.1,
+        context_length: int = CONTEXT_LENGTH,
+        sampling: str = RunSettings.sampling,
+        dropout: float = RunSettings.time_dropout,
         seed: int = 0,
     ) -> None:
         require_choice("sampling", sampling, SAMPLINGS)
-        budget = (
-            context_length - len(processor.prefix_ids) - processor.unordered
-        )  # whose first event has a separator too
+        budget = context_length - len(processor.prefix_ids)
+        if processor.unordered:
+            budget -= 1  # its first event has a separator too
         if budget < 3:
             raise ValueError(f"context_length is {context_length}, which leaves no room for text.")
         if not 0 <= dropout < 1:
@@ -84,18 +176,27 @@ class TimelineDataset(torch.utils.data.Dataset):
         times = corpus_times(corpus)
         if not len(times):
             raise ValueError("The corpus has no events.")
-        self.processor, self.sampling, self.dropout, self.seed, self.epoch = processor, sampling, dropout, seed, 0
+        self.processor = processor
+        self.sampling = sampling
+        self.dropout = dropout
+        self.seed = seed
+        self.epoch = 0
         self.tokens = tokenize_corpus(corpus, processor)
-        self.pieces = Pieces.cut(column(self.tokens, "length").to_numpy(), times, _streams(corpus, times), budget)
-        self.starts = np.arange(len(self.pieces.cost)) if sampling == "single" else consecutive_starts(self.pieces)
-        self.times = self.stamps = times[self.pieces.event]
+        lengths = read_column(self.tokens, "length").to_numpy()
+        self.pieces = Pieces.cut(lengths, times, _streams(corpus, times), budget)
+        if sampling == "single":
+            self.starts = np.arange(len(self.pieces.event) + 1)
+        else:
+            self.starts = _consecutive_starts(self.pieces)
+        self.times = times[self.pieces.event]
+        self.shown_times = self.times  # those that the model is given, which a control replaces
         self.source_ids = np.full(len(self.times), UNKNOWN_SOURCE, dtype=np.int32)
         if "source" in corpus.column_names:
-            names, index = corpus_labels(corpus, "source")
+            names, index = encode_column(corpus, "source")
             self.source_ids = processor.source_names.look_up([*names, None]).astype(np.int32)[index[self.pieces.event]]
         self.labels = None
         if "labels" in corpus.column_names:
-            self.labels = pc.list_flatten(column(corpus, "labels")).to_numpy().reshape(len(times), -1)
+            self.labels = pc.list_flatten(read_column(corpus, "labels")).to_numpy().reshape(len(times), -1)
 
     @cached_property
     def _ids(self) -> pa.ChunkedArray:
@@ -104,17 +205,23 @@ class TimelineDataset(torch.utils.data.Dataset):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_ids"}  # a worker maps the file itself
 
+    @property
+    def num_tokens(self) -> int:
+        """The tokens of all the events, with a separator for each piece."""
+        return int(self.pieces.tokens_before[-1])
+
     def set_epoch(self, epoch: int) -> None:
+        """Gives each `epoch` its own draws. `TimestampTrainer` calls it."""
         self.epoch = epoch
 
     def with_times(self, times: np.ndarray) -> Self:
-        """The same contexts, with other times on their pieces."""
+        """The same contexts, with other `times` on their pieces."""
         other = copy.copy(self)
-        other.stamps = times
+        other.shown_times = times
         return other
 
     def shuffled(self, seed: int) -> Self:
-        """The control: the same texts and the same dates, paired at random."""
+        """The control: the same texts and the same dates, paired at random by this `seed`."""
         return self.with_times(np.random.default_rng(seed).permutation(self.times))
 
     def __len__(self) -> int:
@@ -125,39 +232,59 @@ class TimelineDataset(torch.utils.data.Dataset):
         rng = np.random.default_rng([self.seed, self.epoch, index])
         chosen = np.arange(self.starts[index], self.starts[index + 1])
         if self.sampling == "random":
-            chosen = random_context(self.pieces, int(rng.choice(chosen)), rng)
+            chosen = _random_context(self.pieces, int(rng.choice(chosen)), rng)
         elif self.sampling == "log_uniform":
-            chosen = log_uniform_span(self.pieces, self.times, int(rng.choice(chosen)), rng)
+            chosen = _log_uniform_span(self.pieces, self.times, int(rng.choice(chosen)), rng)
 
-        times = np.where(rng.random() < self.dropout, UNKNOWN_TIME, self.stamps[chosen])
+        times = np.where(rng.random() < self.dropout, UNKNOWN_TIME, self.shown_times[chosen])
         sources = np.where(rng.random(len(chosen)) < self.dropout, UNKNOWN_SOURCE, self.source_ids[chosen])
         return self._assemble(chosen, times, sources.astype(np.int64))
 
     def _assemble(self, chosen: np.ndarray, times: np.ndarray, sources: np.ndarray) -> Example:
         room = self.pieces.budget - 1
-        rests = [self._ids[self.pieces.event[i]].values.to_numpy()[self.pieces.offset[i] :] for i in chosen]
-        tokens = [rest[:room] for rest in rests]
-        heads = self._heads(chosen)
-        bodies = [np.concatenate(parts) for parts in zip(heads, tokens, strict=True)]
-        example = self.processor.join(bodies, times, sources)
-        # Where each event's own tokens end, counted from the back, since only a BOS token or none leads the first.
-        sizes = np.array([1 + len(body) for body in bodies])
-        ends = len(example["input_ids"]) - sizes.sum() + np.cumsum(sizes)
-        finished = np.array([len(rest) <= room for rest in rests])
+        rests = [self._ids[self.pieces.event[piece]].values.to_numpy()[self.pieces.offset[piece] :] for piece in chosen]
+        ends_its_event = np.array([len(rest) <= room for rest in rests])
+        lead_ins = self._lead_ins(chosen)
+        tokens = [np.concatenate([lead_in, rest[:room]]) for lead_in, rest in zip(lead_ins, rests, strict=True)]
+        example, spans = self.processor.join(tokens, times, sources)
         if self.labels is not None:
-            labels = np.full((len(example["input_ids"]), self.labels.shape[1]), -100)
-            labels[ends[finished] - 1] = self.labels[self.pieces.event[chosen[finished]]]
+            labels = np.full((len(example["input_ids"]), self.labels.shape[1]), IGNORE_INDEX)
+            last_tokens = spans[ends_its_event, 1] - 1
+            labels[last_tokens] = self.labels[self.pieces.event[chosen[ends_its_event]]]
             return example | {"labels": labels}
-        if finished[-1]:  # the model should learn where an event ends
-            example = append(example, [self.processor.separator_id])
-        if any(map(len, heads)):
+        if ends_its_event[-1]:  # the model should learn where an event ends
+            example = append_tokens(example, [self.processor.separator_id])
+        if any(map(len, lead_ins)):
             example["labels"] = example["input_ids"].copy()
-            for end, head, body in zip(ends, heads, tokens, strict=True):
-                example["labels"][end - len(body) - len(head) : end - len(body)] = -100
-            if not self.processor.prefix_ids:  # unscored without a head, so unscored with one
-                example["labels"][len(heads[0])] = -100
+            for (start, _), lead_in in zip(spans, lead_ins, strict=True):
+                example["labels"][start : start + len(lead_in)] = IGNORE_INDEX
+            if not self.processor.prefix_ids:  # the first token is unscored without a lead-in, so unscored with one
+                example["labels"][len(lead_ins[0])] = IGNORE_INDEX
         return example
 
-    def _heads(self, chosen: np.ndarray) -> list[np.ndarray]:
+    def _lead_ins(self, chosen: np.ndarray) -> list[np.ndarray]:
         """Tokens to write before each piece, which are read but never scored."""
         return [np.empty(0, dtype=np.int64)] * len(chosen)
+
+
+def date_line(time_us: int, date_format: str) -> str:
+    """A time as a line of text in a strftime format. An unknown time gives no line."""
+    if time_us == UNKNOWN_TIME:
+        return ""
+    time = datetime(1970, 1, 1) + timedelta(microseconds=time_us)
+    return f"{time:{date_format}}\n"
+
+
+class PrefixDataset(TimelineDataset):
+    """The rival: `TimelineDataset`'s contexts, scored on the same tokens, with each event's date written before it.
+
+    The date is never hidden, since people who write dates into prompts do not hide them.
+    """
+
+    def __init__(self, *args: Any, date_format: str, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.date_format = date_format
+
+    def _lead_ins(self, chosen: np.ndarray) -> list[np.ndarray]:
+        lines = [date_line(time, self.date_format) for time in self.shown_times[chosen].tolist()]
+        return [np.array(ids, dtype=np.int64) for ids in self.processor.tokenize(lines)]

@@ -7,33 +7,26 @@ These files import only the standard library, torch, transformers and what that 
 from transformers import AutoConfig, AutoModel, AutoModelForTokenClassification, AutoProcessor
 
 from .configuration_timestamp import TimestampConfig
-from .modeling_events import TimestampForEventLabels
-from .modeling_forecast import ForecastConfig, ForecastTransformer
-from .modeling_heads import TimestampForMaskedLM, TimestampForSequenceClassification, TimestampModel
+from .modeling_heads import (
+    TimestampForEventLabels,
+    TimestampForMaskedLM,
+    TimestampForSequenceClassification,
+    TimestampModel,
+)
+from .modeling_series import ForecastConfig, ForecastTransformer, TrustConfig, TrustTransformer
 from .modeling_timestamp import TimestampForCausalLM
-from .modeling_trust import TrustConfig, TrustTransformer
 from .processing_timestamp import TimestampProcessor
 
-_HEADS = (TimestampForCausalLM, TimestampForMaskedLM, TimestampForSequenceClassification, TimestampModel)
-TASKS = {model.task: model for model in _HEADS}
+MODEL_FOR_TASK = {
+    model_class.task: model_class
+    for model_class in (TimestampForCausalLM, TimestampForMaskedLM, TimestampForSequenceClassification, TimestampModel)
+}
 
-for _model in _HEADS:
-    _model.backbone_class.register(TimestampConfig, _model, exist_ok=True)
-for _config in (TimestampConfig, ForecastConfig, TrustConfig):
-    AutoConfig.register(_config.model_type, _config, exist_ok=True)
+for _config_class in (TimestampConfig, ForecastConfig, TrustConfig):
+    AutoConfig.register(_config_class.model_type, _config_class, exist_ok=True)
+for _model_class in MODEL_FOR_TASK.values():
+    _model_class.backbone_class.register(TimestampConfig, _model_class, exist_ok=True)
+AutoModelForTokenClassification.register(TimestampConfig, TimestampForEventLabels, exist_ok=True)
 AutoModel.register(ForecastConfig, ForecastTransformer, exist_ok=True)
 AutoModel.register(TrustConfig, TrustTransformer, exist_ok=True)
-AutoModelForTokenClassification.register(TimestampConfig, TimestampForEventLabels, exist_ok=True)
 AutoProcessor.register(TimestampConfig, TimestampProcessor, exist_ok=True)
-
-__all__ = [
-    "TimestampForEventLabels",
-    "ForecastTransformer",
-    "TrustTransformer",
-    "TimestampConfig",
-    "TimestampForCausalLM",
-    "TimestampForMaskedLM",
-    "TimestampForSequenceClassification",
-    "TimestampModel",
-    "TimestampProcessor",
-]

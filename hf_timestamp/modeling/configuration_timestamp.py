@@ -1,4 +1,4 @@
-"""The settings that a checkpoint carries."""
+"""The settings that a checkpoint carries, and the constants that give its inputs their meaning."""
 
 from dataclasses import field
 from itertools import pairwise
@@ -11,6 +11,26 @@ from transformers.utils.versions import require_version
 require_version("transformers>=5.17", 'Run: pip install "transformers>=5.17"')
 
 FORMAT_VERSION = 2
+
+UNKNOWN_TIME = -(2**63)  # in `timestamps`; the same bits as NumPy's NaT
+UNKNOWN_SOURCE = 0  # in `source_ids`: the row that unseen, rare and missing sources share
+OPENING_EVENT = 0  # in `event_ids`: the token that opens a row. The events count from 1.
+QUERY_EVENT = -1  # in `event_ids`: the last event
+# The inputs that have a value for each token, and what stands in for one that is not given.
+TIME_INPUTS = {"timestamps": UNKNOWN_TIME, "source_ids": UNKNOWN_SOURCE, "event_ids": OPENING_EVENT}
+IGNORE_INDEX = -100  # in `labels`
+
+SECOND_US = 1_000_000
+DAY_US = 86_400 * SECOND_US
+CYCLE_SECONDS = {
+    "second": 1.0,
+    "minute": 60.0,
+    "hour": 3600.0,
+    "day": 86_400.0,
+    "week": 604_800.0,
+    "month": 2_629_746.0,  # this and the year are the Gregorian means
+    "year": 31_556_952.0,
+}
 
 EMBEDDING_MODES = ("embedding", "both")
 LEARNED_ROTATION_MODES = ("rotation", "both")
@@ -44,6 +64,7 @@ CHANNEL_SETTINGS = (
 
 
 def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    """Refuses a `value` of the setting `name` that is not among the `choices`."""
     if value not in choices:
         raise ValueError(f"{name} is {value!r}; choose one of {', '.join(choices)}.")
 
@@ -52,6 +73,7 @@ class TimeConfig(transformers.PreTrainedConfig):
     """How a model encodes a time.
 
     Args:
+        format_version: That of the checkpoint. A later one than this code knows is refused.
         origin_us: The first training time, in microseconds since 1970.
         range_us: The microseconds from the first training time to the last.
         cycles_seconds: The periods of the true cycles, which keep turning outside the training range.
@@ -104,6 +126,7 @@ class TimeConfig(transformers.PreTrainedConfig):
 
     @property
     def spans_us(self) -> list[list[int]]:
+        """The first and last time of each stretch between two knots."""
         return [list(span) for span in pairwise(self.knots_us)]
 
 
@@ -169,7 +192,8 @@ class TimestampConfig(TimeConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         # The version check comes first: a newer format may hold modes and backbones that this code does not know.
-        text_config, self.text_config, saved_with = self.text_config, None, self.transformers_version
+        text_config, self.text_config = self.text_config, None
+        saved_with = self.transformers_version
         super().__post_init__(**kwargs)
         require_choice("mode", self.mode, MODES)
         require_choice("angles", self.angles, ANGLES)
@@ -188,10 +212,12 @@ class TimestampConfig(TimeConfig):
 
     @property
     def uses_time(self) -> bool:
+        """Whether a call must give `timestamps`."""
         return self.mode != "ordinal" or self.generator is not None
 
     @property
-    def turns_rope(self) -> bool:
+    def rotates_rope(self) -> bool:
+        """Whether time adds to the backbone's RoPE angles."""
         return self.mode in ROTATION_MODES or self.generator in TURNING_GENERATORS
 
     @property
@@ -201,14 +227,16 @@ class TimestampConfig(TimeConfig):
 
     @property
     def can_have_lexicon(self) -> bool:
+        """Whether the logits can follow the time directly, which needs knots from a corpus."""
         return self.mode in EMBEDDING_MODES and self.encoding == "fitted" and bool(self.knots_us)
 
     def channel_settings(self) -> dict[str, Any]:
+        """The values of the `CHANNEL_SETTINGS`."""
         return {name: getattr(self, name) for name in CHANNEL_SETTINGS}
 
-    def differences(self, settings: dict[str, Any]) -> list[str]:
+    def changed_channel_settings(self, saved: dict[str, Any]) -> list[str]:
         """The names of the `CHANNEL_SETTINGS` in which a saved config differs from this one."""
-        return [name for name, value in self.channel_settings().items() if settings.get(name, value) != value]
+        return [name for name, value in self.channel_settings().items() if saved.get(name, value) != value]
 
     def get_text_config(self, *args: Any, **kwargs: Any) -> transformers.PreTrainedConfig:
         return self if self.text_config is None else self.text_config.get_text_config(*args, **kwargs)

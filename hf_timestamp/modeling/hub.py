@@ -1,31 +1,239 @@
-"""Uploads a checkpoint, and nothing else that lies in its folder."""
+"""A checkpoint on the Hub: its card, and an upload that publishes nothing unasked.
 
+A checkpoint lists its source names and shows its corpus's commonest words, so repositories are private by default.
+"""
+
+import hashlib
 import json
 import os
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard, ModelCardData
+from yaml import YAMLError
 
-from .cards import card_text, name_in_card
-from .checkpoint_files import ADAPTER_CONFIG, MODEL_WEIGHTS, WEIGHTS, checkpoint_files, matching
+from .checkpoint_files import ADAPTER_CONFIG, CARD, MODEL_WEIGHT_FILES, WEIGHT_FILES, checkpoint_files, matching
 from .configuration_timestamp import TimestampConfig
-from .privacy import open_repository
+from .integrations import adapter_config_at, card_without_peft_edits, is_blank_peft_card
+from .time_parsing import format_period, format_time
+
+CARD_TEMPLATE = """\
+---
+{{ card_data }}
+---
+
+# A language model with a time channel{{ ", as an adapter" if config.adapter_base }}
+
+Made with hf_timestamp. It needs torch and transformers{{ ", and peft" if config.adapter_base }}.
+
+| | |
+|---|---|
+{% for fact, value in facts.items() %}| {{ fact }} | {{ value }} |
+{% endfor %}
+## Use
+
+```python
+from transformers import {{ auto_class }}, AutoProcessor
+
+repo = ""
+model = {{ auto_class }}.from_pretrained(repo, trust_remote_code=True)
+processor = AutoProcessor.from_pretrained(repo, trust_remote_code=True)
+inputs = processor(text="The news is", timestamps={{ example_time }}, return_tensors="pt")
+{% if config.task == "text-generation" -%}
+print(processor.decode(model.generate(**inputs, max_new_tokens=20)[0]))
+{% else -%}
+print(model(**inputs)[0])
+{% endif -%}
+```
+
+## Results
+
+{% if scores -%}
+The loss in nats per token, on events that neither this run nor an earlier one trained on.
+
+{{ scores }}
+{% else -%}
+None were measured for these weights.
+{% endif %}
+## Limits
+
+- The base model's limits and licence apply. Loading runs the code in this repository.
+{% if config.uses_time -%}
+- Every call needs a time. Give `None` for one that is unknown.
+- A date steers the model toward its corpus at that date. The base model may still know of later events.
+- Nothing outside the time range was trained on.
+{% endif %}"""
+
+# A card ends with the digest of its content, which shows whether anyone has edited it.
+SEAL = "<!-- hf_timestamp writes this card again on each save, unless it has been edited. {} -->"
+_SEAL_PATTERN = re.compile(SEAL.format("([0-9a-f]{16})"))
+_FORMAT_1_SEAL = "<!-- hf_timestamp writes this card again on each save. Delete this line to keep your edits. -->"
+_MODE_DESCRIPTIONS = {
+    "ordinal": "no dates",
+    "embedding": "a learned time embedding",
+    "fixed_rotation": "RoPE angles that follow the date on a fixed schedule",
+    "rotation": "learned RoPE angles",
+    "both": "a learned time embedding and learned RoPE angles",
+}
+SCORE_TITLES = {"loss": "True dates", "loss_shuffled_dates": "Shuffled dates", "loss_time_unknown": "Time unknown"}
+_SPLIT_TITLES = {"heldout": "Held-out spans", "future": "Future"}
+PUSH_OPTIONS = ("private", "token", "commit_message", "create_pr", "revision")
+
+Scores = dict[str, dict[str, float]]  # for each split, what `evaluate` gives
+
+
+def _escape(value: str) -> str:
+    """Character references for whatever Markdown or HTML could read as markup."""
+    return re.sub(r"[^A-Za-z0-9 ./-]", lambda found: f"&#{ord(found[0])};", value)
+
+
+def markdown_table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> str:
+    """A Markdown table of cells that hold no markup."""
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def _digest(card: str) -> str:
+    """Of all that a person could have edited."""
+    metadata, text = card_without_peft_edits(ModelCard(card, ignore_metadata_errors=True))
+    content = json.dumps([metadata, _SEAL_PATTERN.sub("", text).strip()], sort_keys=True, default=str)
+    return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+
+def _sealed(card: str) -> str:
+    return f"{_SEAL_PATTERN.sub('', card).rstrip()}\n\n{SEAL.format(_digest(card))}\n"
+
+
+def _is_unedited(card: str) -> bool:
+    try:
+        return any(digest == _digest(card) for digest in _SEAL_PATTERN.findall(card))
+    except (ValueError, YAMLError):  # only an edit can have broken its metadata
+        return False
+
+
+def is_card_replaceable(path: Path) -> bool:
+    """Whether no person's writing would be lost: it is our card or PEFT's empty form, exactly as it was written."""
+    if not path.exists():
+        return True
+    card = path.read_text(encoding="utf-8", errors="replace")
+    return is_blank_peft_card(card) or _FORMAT_1_SEAL in card or _is_unedited(card)
+
+
+def _with_repo_name(card: str, name: str) -> str:
+    """The card, with its snippet loading `name`."""
+    line = "repo = " + json.dumps(name).replace("`", "\\u0060")
+    named = re.sub(r'(?m)^repo = ".*"$', lambda _: line, card, count=1)
+    return _sealed(named) if _is_unedited(card) else named
+
+
+def _facts(config: TimestampConfig) -> dict[str, str]:
+    licence = config.base_model_license
+    facts = {
+        "Base model": _escape(config.base_model_name or f"A local {config.text_config.model_type} model"),
+        "Its licence": _escape(str(licence.get("license_name") or licence.get("license") or "Not stated")),
+        "Mode": f"`{config.mode}`: {_MODE_DESCRIPTIONS[config.mode]}",
+        "Sources": f"{config.num_sources - 1:,}, named in `processor_config.json`" if config.num_sources else "None",
+    }
+    if config.generator:
+        facts["Elapsed time"] = f"The `{config.generator}` generator"
+    if config.unordered:
+        facts["Context"] = "Unordered: each event is read alone, and the last one reads them all"
+    if config.uses_time:
+        facts["Time range"] = " to ".join(map(format_time, config.time_range_us))
+        facts["Periods"] = ", ".join(map(format_period, config.cycles_seconds)) or "None"
+    return facts
+
+
+def _score_table(scores: Scores) -> str:
+    names = [name for name in SCORE_TITLES if all(name in split_scores for split_scores in scores.values())]
+    rows = []
+    for split, split_scores in scores.items():
+        losses = [f"{split_scores[name]:.3f}" for name in names]
+        rows.append([_SPLIT_TITLES[split], *losses, f"{split_scores['tokens']:,}"])
+    return markdown_table(["Split", *(SCORE_TITLES[name] for name in names), "Tokens"], rows)
+
+
+def _render_card(config: TimestampConfig, name: str, scores: Scores | None = None) -> str:
+    is_adapter = config.adapter_base is not None
+    relation = "adapter" if is_adapter else "finetune"
+    metadata = ModelCardData(
+        library_name="peft" if is_adapter else "transformers",
+        pipeline_tag=config.task,
+        tags=["hf_timestamp", "custom_code"],
+        base_model=config.base_model_name,
+        base_model_relation=relation if config.base_model_name else None,
+        **config.base_model_license,
+    )
+    middle_date = format_time(sum(config.time_range_us) // 2)[:10]
+    card = ModelCard.from_template(
+        metadata,
+        template_str=CARD_TEMPLATE,
+        config=config,
+        facts=_facts(config),
+        auto_class=next(auto for auto, path in config.auto_map.items() if path.endswith(f".{config.architectures[0]}")),
+        example_time=f'"{middle_date}"' if config.uses_time else "None",
+        scores=_score_table(scores) if scores else None,
+    )
+    return _with_repo_name(_sealed(str(card)), name)
+
+
+def write_card(folder: Any, config: TimestampConfig, scores: Scores | None = None, name: str | None = None) -> None:
+    """Writes a folder's README.md, unless it has one that someone has edited.
+
+    Args:
+        folder: A checkpoint's.
+        config: The config that is saved there.
+        scores: Those on unseen events, if any were measured.
+        name: What the card's snippet loads. By default, the folder's name.
+    """
+    path = Path(folder, CARD)
+    if is_card_replaceable(path):
+        path.write_text(_render_card(config, name or Path(folder).resolve().name, scores), encoding="utf-8")
+
+
+def open_repository(api: HfApi, repo_id: str, private: bool | None) -> str:
+    """Creates the repository if need be, and returns its full name. A public one needs `private=False`."""
+    repo_id = api.create_repo(repo_id, private=private is not False, exist_ok=True).repo_id
+    if private is not False and api.repo_info(repo_id).private is False:
+        raise ValueError(
+            f"{repo_id} is public, and a push would publish the model with its source names. Add --public "
+            "(private=False in Python, or hub_private_repo=False in a Trainer), or choose a private repository."
+        )
+    return repo_id
+
+
+class PrivateByDefault:
+    """Puts `open_repository` before the two ways in which a model, a config or a processor pushes itself."""
+
+    def push_to_hub(self, repo_id: str, *, private: bool | None = None, **options: Any) -> Any:
+        """As in transformers, but to a private repository unless `private=False`."""
+        repo_id = open_repository(HfApi(token=options.get("token")), repo_id, private)
+        return super().push_to_hub(repo_id, private=private is not False, **options)  # type: ignore[misc]
+
+    def save_pretrained(self, save_directory: Any, *args: Any, push_to_hub: bool = False, **options: Any) -> Any:
+        """As in transformers, but a push goes to a private repository unless `private=False`."""
+        push_options = {name: options.pop(name) for name in PUSH_OPTIONS if name in options}
+        repo_id = options.pop("repo_id", Path(save_directory).name)
+        saved = super().save_pretrained(save_directory, *args, **options)  # type: ignore[misc]
+        if push_to_hub and options.get("is_main_process", True):
+            self.push_to_hub(repo_id, **push_options)
+        return saved
 
 
 def has_local_base(config: TimestampConfig) -> bool:
+    """Whether this is an adapter whose base nobody else could load."""
     base = config.adapter_base
     return base is not None and (os.path.isabs(base["name"]) or base["name"].startswith("./"))
 
 
-def _contents(folder: Path, config: TimestampConfig, repo_id: str) -> dict[str, Path | bytes]:
+def _files_to_upload(folder: Path, config: TimestampConfig, repo_id: str) -> dict[str, Path | bytes]:
     files: dict[str, Path | bytes] = {name: folder / name for name in checkpoint_files(folder)}
-    card = folder / "README.md"
-    text = card.read_text(encoding="utf-8") if card.exists() else card_text(config, repo_id)
-    files["README.md"] = name_in_card(text, repo_id).encode()
+    card = (folder / CARD).read_text(encoding="utf-8") if (folder / CARD).exists() else _render_card(config, repo_id)
+    files[CARD] = _with_repo_name(card, repo_id).encode()
     if ADAPTER_CONFIG in files:
-        adapter = json.loads((folder / ADAPTER_CONFIG).read_bytes()) | {"base_model_name_or_path": repo_id}
-        files[ADAPTER_CONFIG] = json.dumps(adapter, indent=2).encode()
+        files[ADAPTER_CONFIG] = json.dumps(adapter_config_at(folder, repo_id), indent=2).encode()
     return files
 
 
@@ -33,7 +241,7 @@ def refuse_adapter_over_model(api: HfApi, repo_id: str, revision: str | None) ->
     """An adapter brings its own config.json, so it cannot share a repository with a whole model, such as its base."""
     has_revision = revision is not None and api.revision_exists(repo_id, revision)
     files = api.list_repo_files(repo_id, revision=revision if has_revision else None)
-    if matching(files, MODEL_WEIGHTS):
+    if matching(files, MODEL_WEIGHT_FILES):
         raise ValueError(
             f"{repo_id} holds a whole model, which an adapter would replace. Push the adapter to a repository of its "
             "own, or add --merge to upload it as a whole model."
@@ -49,8 +257,17 @@ def upload_checkpoint(
     commit_message: str | None = None,
     **commit_options: Any,
 ) -> Any:
-    """One commit with the weights, code, processor and card. A public repository needs `private=False`."""
-    folder, config = Path(folder), TimestampConfig.from_pretrained(folder)
+    """Makes one commit with a folder's weights, code, processor and card, and nothing else that lies in it.
+
+    Args:
+        folder: A checkpoint's or an adapter's.
+        repo_id: The repository, which is created if need be.
+        private: Unless this is False, a new repository is private and a public one is refused.
+        token, commit_message, commit_options: As in `HfApi.create_commit`.
+        revision: The branch, which is created if need be.
+    """
+    folder = Path(folder)
+    config = TimestampConfig.from_pretrained(folder)
     if has_local_base(config):
         raise ValueError("This adapter's base is a local folder, which nobody else has. `hf-timestamp push` merges it.")
     if not (folder / "processor_config.json").exists():
@@ -61,10 +278,10 @@ def upload_checkpoint(
         refuse_adapter_over_model(api, repo_id, revision)
     if revision is not None and not revision.startswith("refs/pr"):
         api.create_branch(repo_id, branch=revision, exist_ok=True)
-    files = _contents(folder, config, repo_id)
+    files = _files_to_upload(folder, config, repo_id)
     # Weights of another layout, left from an earlier push, would be loaded in place of these.
-    stale = [name for name in matching(api.list_repo_files(repo_id, revision=revision), WEIGHTS) if name not in files]
-    operations: list[Any] = [CommitOperationDelete(name) for name in stale]
+    old_weights = matching(api.list_repo_files(repo_id, revision=revision), WEIGHT_FILES)
+    operations: list[Any] = [CommitOperationDelete(name) for name in old_weights if name not in files]
     operations += [CommitOperationAdd(name, content) for name, content in files.items()]
     message = commit_message or "Upload the model"
     return api.create_commit(repo_id, operations, commit_message=message, revision=revision, **commit_options)

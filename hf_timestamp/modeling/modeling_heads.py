@@ -1,13 +1,24 @@
-"""The time channel under the other heads: a masked LM, a sequence classifier, and none."""
+"""The time channel under the other heads: a masked LM, a sequence classifier, labels for each event, and none."""
 
-from typing import Any
+import copy
+from collections.abc import Sequence
+from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
-from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
+from transformers.modeling_outputs import TokenClassifierOutput
 
-from .configuration_timestamp import BIAS_GENERATORS, TimestampConfig
-from .injection import require_timestamps
-from .wrapper import BackboneWrapper
+from .configuration_timestamp import BIAS_GENERATORS, IGNORE_INDEX, TimestampConfig
+from .hooks import attach_time_channel, find_decoder, inject_time, require_timestamps, without_none
+from .modeling_wrapper import BackboneWrapper, TimestampWrapper, class_reference
+from .time_channel import Lexicon
+from .time_encoding import Dense, reset_module
+
+
+def headless_and_classifier_map() -> dict[str, str]:
+    """The `auto_map` entries by which any checkpoint opens without its head, or under a new classifier."""
+    return {head._auto_class: class_reference(head) for head in (TimestampModel, TimestampForSequenceClassification)}
 
 
 class _WithOwnHead(BackboneWrapper):
@@ -18,8 +29,11 @@ class _WithOwnHead(BackboneWrapper):
     def __init__(self, config: TimestampConfig, backbone: Any = None) -> None:
         if config.unordered or config.generator in BIAS_GENERATORS:
             raise ValueError(f'For {self.task}, a model cannot be unordered, and its generator can only be "rotation".')
-        config.plain_head, config.lexicon_size = False, 0  # these serve only to predict the next token
+        # These two serve only to predict the next token.
+        config.plain_head = False
+        config.lexicon_size = 0
         super().__init__(config, backbone)
+        config.auto_map = headless_and_classifier_map() | config.auto_map
 
     def forward(
         self,
@@ -31,37 +45,67 @@ class _WithOwnHead(BackboneWrapper):
         labels: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
-        """The backbone's forward, with `timestamps` and `source_ids` as in `TimestampForCausalLM`."""
+        """The backbone's forward, with time.
+
+        Args:
+            input_ids, attention_mask, position_ids, labels, kwargs: As in the backbone.
+            timestamps: int64 microseconds since 1970 (batch, length). Required unless the mode is `ordinal`.
+            source_ids: int64 (batch, length). Without them, every source is "unknown".
+        """
         if self.config.uses_time:
             require_timestamps(timestamps)
-        named = {"attention_mask": attention_mask, "position_ids": position_ids, "labels": labels}
-        named = {name: value for name, value in named.items() if value is not None}
         pad_id = getattr(self.config.text_config, "pad_token_id", None)
         if input_ids is not None and attention_mask is not None and attention_mask.ndim == 2 and pad_id is not None:
             input_ids = input_ids.masked_fill(attention_mask == 0, pad_id)  # the tokenizer may pad with another token
-        return self.backbone(input_ids=input_ids, timestamps=timestamps, source_ids=source_ids, **named, **kwargs)
+        kwargs |= without_none(attention_mask=attention_mask, position_ids=position_ids, labels=labels)
+        return self.backbone(input_ids=input_ids, timestamps=timestamps, source_ids=source_ids, **kwargs)
 
 
 class TimestampForMaskedLM(_WithOwnHead):
-    backbone_class, task = AutoModelForMaskedLM, "fill-mask"
+    """A masked LM whose `forward` also takes `timestamps` and `source_ids`. `add_timestamps` makes one.
+
+    Args:
+        config: The model's config.
+        backbone: A loaded masked LM. By default, a new one is built from `config.text_config`.
+    """
+
+    backbone_class = AutoModelForMaskedLM
+    task = "fill-mask"
 
 
 class TimestampForSequenceClassification(_WithOwnHead):
-    backbone_class, task = AutoModelForSequenceClassification, "text-classification"
+    """A classifier whose `forward` also takes `timestamps` and `source_ids`. `add_timestamps` makes one.
+
+    Args:
+        config: The model's config.
+        backbone: A loaded classifier, whose labels are kept. By default, a new one with the labels of `config`.
+    """
+
+    backbone_class = AutoModelForSequenceClassification
+    task = "text-classification"
 
     def __init__(self, config: TimestampConfig, backbone: Any = None) -> None:
-        inner = config.text_config
-        source, target = (config, inner) if backbone is None else (inner, config)
-        target.id2label, target.label2id, target.problem_type = source.id2label, source.label2id, source.problem_type
-        if inner.pad_token_id is None and isinstance(inner.eos_token_id, int):
-            inner.pad_token_id = inner.eos_token_id  # as the processor pads
+        text_config = config.text_config
+        source, target = (config, text_config) if backbone is None else (text_config, config)
+        for name in ("id2label", "label2id", "problem_type"):
+            setattr(target, name, getattr(source, name))
+        if text_config.pad_token_id is None and isinstance(text_config.eos_token_id, int):
+            text_config.pad_token_id = text_config.eos_token_id  # as the processor pads
         super().__init__(config, backbone)
 
 
 class TimestampModel(_WithOwnHead):
-    backbone_class, task = AutoModel, "feature-extraction"
+    """A model with no head, whose `forward` also takes `timestamps` and `source_ids`. Any checkpoint opens as one.
 
-    def _hold(self, backbone: Any) -> None:
+    Args:
+        config: The model's config.
+        backbone: A loaded model with no head. By default, a new one is built from `config.text_config`.
+    """
+
+    backbone_class = AutoModel
+    task = "feature-extraction"
+
+    def _set_backbone(self, backbone: Any) -> None:
         # Under the name that it has beneath a head, so that any of our checkpoints loads.
         self.language_model = nn.ModuleDict({backbone.base_model_prefix: backbone})
 
@@ -74,5 +118,99 @@ class TimestampModel(_WithOwnHead):
         return self.backbone
 
 
-for _model in (TimestampForMaskedLM, TimestampForSequenceClassification, TimestampModel):
-    _model.register_for_auto_class(_model.backbone_class)
+class TimestampForEventLabels(TimestampWrapper):
+    """Predicts several yes-or-no labels for each event of a timeline. `from_language_model` makes one.
+
+    It gives a logit for each label at every token. An event's own logits are those at its last token.
+
+    Args:
+        config: The model's config, whose `id2label` names the labels.
+        decoder: One that has a time channel. By default, a new one is built from `config.text_config`.
+    """
+
+    base_model_prefix = "decoder"
+    task = "token-classification"
+
+    def __init__(self, config: TimestampConfig, decoder: Any = None) -> None:
+        super().__init__(config)
+        if decoder is None:
+            decoder = find_decoder(AutoModelForCausalLM.from_config(config.text_config))
+            attach_time_channel(decoder, config)
+        self.decoder = decoder
+        hidden_size = config.output_size or config.get_text_config().hidden_size
+        self.label_head = Dense(hidden_size, config.num_labels, bound=0.0)
+        self.post_init()
+
+    @classmethod
+    def from_language_model(cls, model: BackboneWrapper, labels: Sequence[str]) -> Self:
+        """Puts a new head on a converted model's decoder. The two models then share their weights.
+
+        Args:
+            model: A converted causal model.
+            labels: The labels' names.
+        """
+        shared_weights = {id(weight): weight for weight in model.parameters()}
+        decoder = copy.deepcopy(model.base_model, memo=shared_weights)
+        config = copy.copy(model.config)
+        config.id2label = dict(enumerate(labels))
+        config.label2id = {name: index for index, name in enumerate(labels)}
+        config.plain_head = False
+        # The labels take the place of the tokens in the lexicon, which then follows each label's rate through time.
+        config.lexicon_size = len(labels) if config.can_have_lexicon else 0
+        decoder.time_channel.lexicon = None
+        if config.lexicon_size:
+            decoder.time_channel.lexicon = Lexicon(config).apply(reset_module).to(model.device)
+        labeller = cls(config, decoder)
+        labeller.processor = model.processor
+        labeller.label_head.to(model.device, model.dtype)
+        return labeller.train(model.training)
+
+    def _init_weights(self, module: nn.Module) -> None:
+        reset_module(module)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        timestamps: Tensor | None = None,
+        source_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        event_ids: Tensor | None = None,
+        **kwargs: Any,
+    ) -> TokenClassifierOutput:
+        """Gives `logits` (batch, length, labels), and with `labels` their mean binary cross-entropy.
+
+        Args:
+            input_ids, attention_mask, position_ids, kwargs: As in the backbone.
+            timestamps, source_ids, event_ids: As in `TimestampForCausalLM`.
+            labels: (batch, length, labels): 1 or 0 at each event's last token, and -100 elsewhere.
+            num_items_in_batch: What the summed loss is divided by. By default, the number of labels given.
+        """
+        inputs = without_none(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            timestamps=timestamps,
+            source_ids=source_ids,
+            event_ids=event_ids,
+        )
+        inputs, logit_bias = inject_time(self.decoder, inputs | kwargs | {"use_cache": False})
+        logits = self.label_head(self.decoder(**inputs)[0])
+        if logit_bias is not None:
+            logits = logit_bias.add_to(logits)
+        if labels is None:
+            return TokenClassifierOutput(logits=logits)
+        is_scored = labels != IGNORE_INDEX
+        total = nn.functional.binary_cross_entropy_with_logits(
+            logits.float(), (labels == 1).float(), weight=is_scored.float(), reduction="sum"
+        )
+        count = is_scored.sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).to(total)
+        return TokenClassifierOutput(loss=total / count.clamp(min=1), logits=logits)
+
+
+TimestampForMaskedLM.register_for_auto_class("AutoModelForMaskedLM")
+TimestampForSequenceClassification.register_for_auto_class("AutoModelForSequenceClassification")
+TimestampModel.register_for_auto_class("AutoModel")
+TimestampForEventLabels.register_for_auto_class("AutoModelForTokenClassification")

@@ -9,33 +9,37 @@ from transformers import AutoModelForCausalLM, GenerationMixin
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutput
 
-from .channel import Timing
-from .configuration_timestamp import TimestampConfig
-from .fused_head import keep_lexicon
-from .injection import CACHE, COLUMNS, cached_length, hold, inject, require_timestamps
-from .lexicon import Usage
-from .wrapper import BackboneWrapper
+from .configuration_timestamp import TIME_INPUTS, TimestampConfig
+from .hooks import CACHE_ARGUMENT, cache_decode_time, cached_length, inject_time, require_timestamps, without_none
+from .integrations import TrlSupport
+from .modeling_heads import headless_and_classifier_map
+from .modeling_wrapper import BackboneWrapper, class_reference
+from .pipeline_timestamp import TimestampPipeline
+from .time_channel import LogitBias, TimeChannelOutput
 
 
-class TimestampForCausalLM(BackboneWrapper, GenerationMixin):
-    """A causal LM whose `forward` and `generate` also take `timestamps` and `source_ids`."""
+class TimestampForCausalLM(TrlSupport, BackboneWrapper, GenerationMixin):
+    """A causal LM whose `forward` and `generate` also take `timestamps` and `source_ids`. `add_timestamps` makes one.
 
-    backbone_class, task = AutoModelForCausalLM, "text-generation"
+    Args:
+        config: The model's config.
+        language_model: A loaded causal LM. By default, a new one is built from `config.text_config`.
+    """
+
+    backbone_class = AutoModelForCausalLM
+    task = "text-generation"
 
     def __init__(self, config: TimestampConfig, language_model: Any = None) -> None:
         super().__init__(config, language_model)
         if language_model is not None:
             self.generation_config = language_model.generation_config
-        pipeline = {"impl": "pipeline_timestamp.TimestampPipeline", "pt": ["AutoModelForCausalLM"]}
-        config.custom_pipelines = {self.task: pipeline}
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, keep_lexicon(value) if name == "forward" else value)
+        config.auto_map = headless_and_classifier_map() | config.auto_map
+        config.custom_pipelines = {self.task: {"impl": class_reference(TimestampPipeline), "pt": [self._auto_class]}}
 
     def _get_candidate_generator(self, *args: Any, **kwargs: Any) -> Any:
         generator = super()._get_candidate_generator(*args, **kwargs)
         if hasattr(generator, "assistant_kwargs") and not hasattr(generator.assistant_model, "time_channel"):
-            for name in (*COLUMNS, "held_timings"):  # a plain assistant only drafts, and this model checks with time
+            for name in (*TIME_INPUTS, "decode_times"):  # a plain assistant only drafts; this model checks with time
                 generator.assistant_kwargs.pop(name, None)
         return generator
 
@@ -60,12 +64,14 @@ class TimestampForCausalLM(BackboneWrapper, GenerationMixin):
         past_key_values: Any = None,
         event_ids: Tensor | None = None,
         head_loss: Callable[..., Tensor] | None = None,
-        timing: Timing | None = None,
+        decode_time: TimeChannelOutput | None = None,
         **kwargs: Any,
     ) -> Any:
         """The backbone's forward, with time.
 
         Args:
+            input_ids, attention_mask, position_ids, inputs_embeds, labels, cache, use_cache, logits_to_keep, kwargs: As
+                in the backbone.
             timestamps: int64 microseconds since 1970 (batch, length). Required unless the mode is `ordinal`.
             source_ids: int64 (batch, length). Without them, every source is "unknown".
             event_ids: The processor's, for an unordered model. In that, and with a generator, all three of these also
@@ -73,101 +79,127 @@ class TimestampForCausalLM(BackboneWrapper, GenerationMixin):
             past_key_values: The older name of `cache`.
             head_loss: Gives the loss from the last hidden states, the head's weight and bias, and the labels. No
                 logits are then built. It needs `config.plain_head`.
-            timing: What `generate` has worked out once for all the new tokens, in place of their times and sources.
+            decode_time: What `generate` has worked out once for all new tokens, in place of their times and sources.
         """
         cache = past_key_values if cache is None else cache
         if use_cache is None and cache is None and (self.training or labels is not None):
             use_cache = False  # with a cache, attention would cross between packed examples
-        inputs = {
-            "input_ids": input_ids,
-            "attention_mask": attention_mask,
-            "position_ids": position_ids,
-            "timestamps": timestamps,
-            "source_ids": source_ids,
-            "event_ids": event_ids,
-            "inputs_embeds": inputs_embeds,
-            "labels": labels,
-            CACHE: cache,
-            "use_cache": use_cache,
-            "logits_to_keep": logits_to_keep,
-        }
-        inputs = {name: value for name, value in inputs.items() if value is not None}
-        inputs, usage = inject(self.base_model, inputs | kwargs, timing)
+        inputs = without_none(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            timestamps=timestamps,
+            source_ids=source_ids,
+            event_ids=event_ids,
+            inputs_embeds=inputs_embeds,
+            labels=labels,
+            use_cache=use_cache,
+            logits_to_keep=logits_to_keep,
+            **{CACHE_ARGUMENT: cache},
+        )
+        inputs, logit_bias = inject_time(self.base_model, inputs | kwargs, decode_time)
         if head_loss is not None:
-            labels, head = inputs.pop("labels"), self.get_output_embeddings()
-            parts = self.base_model(**inputs)[0], head.weight
-            return CausalLMOutput(loss=head_loss(*(usage.widen(*parts) if usage else parts), head.bias, labels))
-        return self.language_model(**inputs) if usage is None else self._with_lexicon(inputs, usage)
+            return self._forward_without_logits(head_loss, logit_bias, **inputs)
+        if logit_bias is not None:
+            return self._forward_with_lexicon(logit_bias, **inputs)
+        return self.language_model(**inputs)
 
-    def _with_lexicon(self, inputs: dict[str, Any], usage: Usage) -> Any:
-        labels, as_dict = inputs.pop("labels", None), inputs.pop("return_dict", None) is not False
+    def _forward_without_logits(
+        self, head_loss: Callable[..., Tensor], logit_bias: LogitBias | None, labels: Tensor, **inputs: Any
+    ) -> CausalLMOutput:
+        head = self.get_output_embeddings()
+        hidden_states, weight = self.base_model(**inputs)[0], head.weight
+        if logit_bias is not None:
+            hidden_states, weight = logit_bias.append_columns(hidden_states, weight)
+        return CausalLMOutput(loss=head_loss(hidden_states, weight, head.bias, labels))
+
+    def _forward_with_lexicon(
+        self, logit_bias: LogitBias, labels: Tensor | None = None, return_dict: bool | None = None, **inputs: Any
+    ) -> Any:
         output = self.language_model(**inputs, return_dict=True)
-        logits = output["logits"] = usage.add_to(output.logits, inputs.get("logits_to_keep"))
+        output["logits"] = logit_bias.add_to(output.logits, inputs.get("logits_to_keep"))
         if labels is not None:
             options = {name: inputs[name] for name in ("num_items_in_batch", "shift_labels") if name in inputs}
-            loss = ForCausalLMLoss(logits, labels, logits.shape[-1], **options)
+            loss = ForCausalLMLoss(output.logits, labels, output.logits.shape[-1], **options)
             if output.get("aux_loss") is not None:  # of a mixture of experts
                 loss = loss + self.config.get_text_config().router_aux_loss_coef * output.aux_loss.to(loss.device)
             output = type(output)(**{**output, "loss": loss})
-        return output if as_dict else output.to_tuple()
+        return output.to_tuple() if return_dict is False else output
+
+    def run_decoder(self, inputs: dict[str, Any]) -> tuple[Any, LogitBias | None]:
+        """The decoder's output for these keyword `inputs`, and what the lexicon would add to the logits."""
+        inputs, logit_bias = inject_time(self.base_model, inputs)
+        return self.base_model(**inputs), logit_bias
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """New tokens take the last time and source of their row, or their own if the tensors outrun the prompt."""
+        """As in transformers, and it also takes `timestamps`, `source_ids` and `event_ids`, as `forward` does.
+
+        New tokens take the last time and source of their row, or their own if those tensors outrun the prompt.
+        """
         if self.config.uses_time:
             require_timestamps(kwargs.get("timestamps"))
         mask = kwargs.get("attention_mask")
         if mask is not None and mask.ndim == 2 and not mask[:, -1].all():
             raise ValueError('generate would continue after the padding. Call the processor with padding_side="left".')
-        if "held_timings" not in kwargs:  # or this model is drafting for another, which has checked them
-            kwargs |= self._columns_from_the_start(args[0] if args else None, kwargs)
-        return super().generate(*args, **kwargs | {"held_timings": {}})  # this call's own, by the number of rows
+        is_assistant = "decode_times" in kwargs  # then the model that it drafts for has checked the inputs
+        if not is_assistant:
+            kwargs |= self._time_inputs_from_the_start(args[0] if args else None, kwargs)
+        kwargs["decode_times"] = {}  # this call's own store, by the number of rows
+        return super().generate(*args, **kwargs)
 
-    def _columns_from_the_start(self, inputs: Tensor | None, kwargs: dict[str, Any]) -> dict[str, Tensor]:
-        """The `COLUMNS` of a call to `generate`, with room on the left where they leave out the cached tokens."""
-        given = [kwargs.get(name) for name in ("attention_mask", "inputs_embeds", "input_ids", "inputs")] + [inputs]
-        length = max((tensor.shape[1] for tensor in given if tensor is not None), default=0)
-        cached = int(cached_length(kwargs.get("cache", kwargs.get("past_key_values"))))
-        if not cached:
+    def _time_inputs_from_the_start(self, inputs: Tensor | None, kwargs: dict[str, Any]) -> dict[str, Tensor]:
+        """Those `TIME_INPUTS` of a call to `generate` that leave out the cached tokens, with room for them."""
+        num_cached = int(cached_length(kwargs.get("cache", kwargs.get("past_key_values"))))
+        if not num_cached:
             return {}
-        columns = {}
-        for name, filler in COLUMNS.items():
-            column = kwargs.get(name)
-            if column is None or column.shape[1] >= length:
+        prompts = [inputs, *(kwargs.get(name) for name in ("attention_mask", "inputs_embeds", "input_ids", "inputs"))]
+        length = max((tensor.shape[1] for tensor in prompts if tensor is not None), default=0)
+        padded = {}
+        for name, filler in TIME_INPUTS.items():
+            tensor = kwargs.get(name)
+            if tensor is None or tensor.shape[1] >= length:
                 continue
             if self.config.relates_events:
                 raise ValueError(f"This model relates events to each other, so `{name}` must cover the cached tokens.")
-            if column.shape[1] not in (1, length - cached):
+            if tensor.shape[1] not in (1, length - num_cached):
                 raise ValueError(
-                    f"`{name}` has {column.shape[1]} columns, but the prompt has {length} tokens, of which {cached} "
-                    "are cached. Give a column for each token, or for each token that is not cached."
+                    f"`{name}` has {tensor.shape[1]} columns, but the prompt has {length} tokens, of which "
+                    f"{num_cached} are cached. Give a column for each token, or for each token that is not cached."
                 )
-            columns[name] = torch.nn.functional.pad(column, (cached, 0), value=filler)
-        return columns
+            padded[name] = torch.nn.functional.pad(tensor, (num_cached, 0), value=filler)
+        return padded
 
     def prepare_inputs_for_generation(
         self,
         input_ids: Tensor,
         inputs_embeds: Tensor | None = None,
-        held_timings: dict[int, Timing] | None = None,
+        decode_times: dict[int, TimeChannelOutput] | None = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
-        given = {name: tensor for name in COLUMNS if (tensor := kwargs.pop(name, None)) is not None}
+        time_inputs = without_none(**{name: kwargs.pop(name, None) for name in TIME_INPUTS})
         inputs = self.language_model.prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
         tokens = inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
+        cache = inputs.get(CACHE_ARGUMENT)
+        batch_size, length = tokens.shape[:2]
+
         # At least this many tokens are cached. It is read from shapes, since the cache's own count may be on a device.
-        earlier = input_ids.shape[1] - tokens.shape[1]
+        least_cached = input_ids.shape[1] - length
         if inputs_embeds is not None:
-            earlier = max(earlier, inputs_embeds.shape[1]) if tokens.ndim == 2 else 0
-        beyond = inputs.get(CACHE) is not None and earlier >= max([1, *(part.shape[1] for part in given.values())])
-        if beyond and held_timings is not None and not self.config.relates_events:
-            if len(tokens) not in held_timings:
-                held_timings[len(tokens)] = hold(self.base_model, given, tokens)
-            return inputs | {"timing": held_timings[len(tokens)]}
+            is_prefill = tokens.ndim == 3
+            least_cached = 0 if is_prefill else max(least_cached, inputs_embeds.shape[1])
+        num_dated = max((tensor.shape[1] for tensor in time_inputs.values()), default=1)
+        inherits_time = cache is not None and least_cached >= num_dated
+        if inherits_time and decode_times is not None and not self.config.relates_events:
+            if batch_size not in decode_times:
+                decode_times[batch_size] = cache_decode_time(self.base_model, time_inputs, tokens)
+            return inputs | {"decode_time": decode_times[batch_size]}
+
         # Counting from the cache is right for chunked prefill and assisted decoding too, where "the last n" is not.
-        columns = torch.arange(tokens.shape[1], device=tokens.device) + cached_length(inputs.get(CACHE))
         if self.config.relates_events:
-            columns = torch.arange(int(cached_length(inputs.get(CACHE))) + len(columns), device=tokens.device)
-        for name, tensor in given.items():
+            columns = torch.arange(int(cached_length(cache)) + length, device=tokens.device)
+        else:
+            columns = torch.arange(length, device=tokens.device) + cached_length(cache)
+        for name, tensor in time_inputs.items():
             inputs[name] = tensor.to(tokens.device)[:, columns.clamp(max=tensor.shape[1] - 1)]
         return inputs
 

@@ -1,21 +1,28 @@
-"""Texts, times and sources in; token-aligned model inputs out."""
+"""Texts, times and source names in; token-aligned model inputs out."""
 
+import difflib
+import re
+import unicodedata
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from transformers import BatchFeature, ProcessorMixin
 
-from .chat import split_chat
-from .clock import UNKNOWN_TIME
-from .configuration_timestamp import require_choice
-from .plain_text import encode, encode_keeping
-from .privacy import PrivateByDefault
-from .source_names import SourceNames
-from .sources import UNKNOWN_SOURCE
-from .times import TIME_OPTIONS, TimeFormat, parse_times
-from .unordered import QUERY
+from .configuration_timestamp import (
+    IGNORE_INDEX,
+    QUERY_EVENT,
+    TIME_INPUTS,
+    UNKNOWN_SOURCE,
+    UNKNOWN_TIME,
+    require_choice,
+)
+from .hub import PrivateByDefault
+from .text_tokens import encode, encode_keeping, tokenize_chat
+from .time_parsing import TIME_OPTIONS, TimeFormat, as_python, is_missing, parse_times
 
 Example = dict[str, np.ndarray]  # input_ids, timestamps and source_ids, each int64 (length,)
 NOT_GIVEN: Any = ...  # the same object in the installed code and in a checkpoint's
@@ -23,7 +30,21 @@ MAX_EVENT_CHARACTERS = 10_000_000
 
 
 def is_sequence(value: Any) -> bool:
+    """Whether a value is a list, a tuple, an array or a column, and not one string or scalar."""
     return hasattr(value, "__len__") and not isinstance(value, str | bytes) and getattr(value, "ndim", 1) > 0
+
+
+def _as_timelines(text: Any) -> list[list[str]]:
+    """Each row of a batch as a list of events."""
+    rows = [list(row) if is_sequence(row) else [row] for row in (text if is_sequence(text) else [text])]
+    if not rows:
+        raise ValueError("`text` is empty.")
+    for number, row in enumerate(rows):
+        if not row or not all(isinstance(event, str) for event in row):
+            raise ValueError(f"text[{number}] must be a string or a non-empty list of strings.")
+        if max(map(len, row)) > MAX_EVENT_CHARACTERS:
+            raise ValueError(f"text[{number}] has an event of more than {MAX_EVENT_CHARACTERS:,} characters.")
+    return rows
 
 
 def _per_event(name: str, values: Any, rows: list[list[str]]) -> list[Any]:
@@ -43,6 +64,56 @@ def _per_event(name: str, values: Any, rows: list[list[str]]) -> list[Any]:
     return flat
 
 
+def as_name(value: Any) -> str | None:
+    """A cell as a string, or None if it is missing. An id that pandas made a float, 7.0, is "7" again."""
+    value = as_python(value)
+    if is_missing(value):
+        return None
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _loose_name(name: str) -> str:
+    """Without what a trip through a file can change: the Unicode form, spaces around it, and a number's ".0"."""
+    return re.sub(r"^(-?[0-9]+)\.0$", r"\1", unicodedata.normalize("NFC", name).strip())
+
+
+class SourceNames:
+    """`names[i]` has the id i + 1. Every other name has the "unknown" id."""
+
+    def __init__(self, names: Sequence[Any]) -> None:
+        self.names = [str(as_name(name)) for name in names]
+        self._exact = {name: number for number, name in enumerate(self.names, UNKNOWN_SOURCE + 1)}
+        self._loose = {_loose_name(name): number for name, number in self._exact.items()}
+        self._reported: set[str] = set()
+
+    def look_up(self, values: Sequence[Any]) -> np.ndarray:
+        """The id of each value, int64."""
+        ids = np.full(len(values), UNKNOWN_SOURCE, dtype=np.int64)
+        for index, name in enumerate(map(as_name, values)):
+            if name is not None:
+                ids[index] = self._exact.get(name) or self._loose.get(_loose_name(name), UNKNOWN_SOURCE)
+        return ids
+
+    def report_unknown(self, values: Sequence[Any]) -> None:
+        """Warns of the names that have no embedding, once for each name."""
+        unknown = [as_name(value) for value, number in zip(values, self.look_up(values), strict=True) if not number]
+        new = [name for name in dict.fromkeys(unknown) if name and name not in self._reported]
+        if not new:
+            return
+        self._reported.update(new)
+        if not self.names:
+            warnings.warn("This model was converted without sources, so `sources` has no effect.", stacklevel=3)
+            return
+        by_lower_case = {name.casefold(): name for name in self.names}
+        (nearest,) = difflib.get_close_matches(new[0].casefold(), by_lower_case, n=1, cutoff=0)
+        others = f" The same goes for {len(new) - 1:,} more." if len(new) > 1 else ""
+        warnings.warn(
+            f'The model has no embedding for the source {new[0]!r}, and takes it as "unknown". The nearest name that '
+            f"it knows is {by_lower_case[nearest]!r}.{others}",
+            stacklevel=3,
+        )
+
+
 class TimestampProcessor(PrivateByDefault, ProcessorMixin):
     """A tokenizer that stamps each token with its event's time and source.
 
@@ -54,6 +125,7 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
         start_token: Whether the separator also opens the first event, if the tokenizer puts nothing before a text.
         encoder: Whether the backbone reads both ways. A row then ends as the tokenizer ends a text, as with [SEP].
         unordered: Whether the model is, and so takes `event_ids`.
+        chat_template: That of `apply_chat_template`. By default, the tokenizer's.
         time_defaults: How the training file's times were read: its zone, date order, unit and latest year.
         source_column: The training file's column of sources, which the commands look for in other files.
     """
@@ -73,43 +145,60 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
         time_defaults: dict[str, Any] | None = None,
         source_column: str | None = None,
     ) -> None:
-        self.uses_time, self.can_pack, self.start_token, self.encoder = uses_time, can_pack, start_token, encoder
-        self.unordered, self.time_defaults, self.source_column = unordered, time_defaults or {}, source_column
+        self.uses_time = uses_time
+        self.can_pack = can_pack
+        self.start_token = start_token
+        self.encoder = encoder
+        self.unordered = unordered
+        self.time_defaults = time_defaults or {}
+        self.source_column = source_column
         self.set_sources(sources)
         super().__init__(tokenizer, chat_template=chat_template)
 
     def set_sources(self, sources: Sequence[str]) -> None:
+        """Replaces the names that have their own embedding."""
         self._source_names = SourceNames(sources)
         self.sources = self._source_names.names
 
     @property
     def source_names(self) -> SourceNames:
+        """The lookup from names to ids."""
         return self._source_names
 
     @property
     def model_input_names(self) -> list[str]:
-        return ["input_ids", "attention_mask", "timestamps", "source_ids", *["event_ids"] * self.unordered]
+        names = ["input_ids", "attention_mask", "timestamps", "source_ids"]
+        return [*names, "event_ids"] if self.unordered else names
 
     @property
     def separator_id(self) -> int:
         """The token between two events."""
         separator = self.tokenizer.eos_token_id
-        if separator is None and (separator := self.tokenizer.sep_token_id) is None:
+        if separator is None:
+            separator = self.tokenizer.sep_token_id
+        if separator is None:
             raise ValueError("The tokenizer has no end-of-text token to put between events. Set its `eos_token`.")
         return separator
+
+    def _tokens_around_text(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before a text, and after it."""
+        encoded = self.tokenizer("a", return_special_tokens_mask=True)
+        text_columns = [column for column, is_special in enumerate(encoded["special_tokens_mask"]) if not is_special]
+        return encoded["input_ids"][: text_columns[0]], encoded["input_ids"][text_columns[-1] + 1 :]
 
     @cached_property
     def prefix_ids(self) -> list[int]:
         """What comes before a text, such as a BOS token."""
-        full = self.tokenizer("a", return_special_tokens_mask=True)
-        return full["input_ids"][: full["special_tokens_mask"].index(0)] or [self.separator_id] * (
-            self.start_token or self.unordered
-        )
+        prefix, _ = self._tokens_around_text()
+        if not prefix and (self.start_token or self.unordered):
+            return [self.separator_id]
+        return prefix
 
     @cached_property
     def suffix_ids(self) -> list[int]:
-        full = self.tokenizer("a", return_special_tokens_mask=True)
-        return full["input_ids"][len(full["input_ids"]) - full["special_tokens_mask"][::-1].index(0) :] * self.encoder
+        """What ends an encoder's row, such as [SEP]."""
+        _, suffix = self._tokens_around_text()
+        return suffix if self.encoder else []
 
     def source_ids(self, names: Sequence[Any]) -> np.ndarray:
         """Each name's id. A name that has no embedding gets the "unknown" one, and is reported once."""
@@ -125,11 +214,13 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
         return TimeFormat(**options)
 
     def tokenize(self, texts: list[str], split_special_tokens: bool = True) -> list[list[int]]:
+        """The ids of each text alone, with no special token added. `split_special_tokens` is as in a call."""
         return encode(self.tokenizer, texts, as_text=split_special_tokens)["input_ids"]
 
     def _tokenize_prompts(self, texts: list[str], split_special_tokens: bool) -> list[list[int]]:
         """As `tokenize`, but an encoder's mask token stays one, since that is how a masked LM is asked."""
-        tokens, mask = self.tokenize(texts, split_special_tokens), self.tokenizer.mask_token
+        tokens = self.tokenize(texts, split_special_tokens)
+        mask = self.tokenizer.mask_token
         for index, text in enumerate(texts):
             if split_special_tokens and self.encoder and mask is not None and mask in text:
                 tokens[index] = encode_keeping(self.tokenizer, text, self._is_mask)[0]
@@ -138,27 +229,44 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
     def _is_mask(self, token: int, span: tuple[int, int]) -> bool:
         return token == self.tokenizer.mask_token_id
 
-    def join(self, tokens: Sequence[Any], times: np.ndarray, source_ids: np.ndarray, prefix: bool = True) -> Example:
+    def join(
+        self, tokens: Sequence[Any], times: np.ndarray, source_ids: np.ndarray, add_prefix: bool = True
+    ) -> tuple[Example, np.ndarray]:
         """One timeline from its events' tokens.
 
         A separator carries the time and source of the event that it opens, since it predicts that event's first token.
+
+        Args:
+            tokens: Each event's token ids.
+            times, source_ids: int64 (events,).
+            add_prefix: Whether `prefix_ids` open the timeline.
+
+        Returns:
+            The example, and the start and end in it of each event's own tokens (events, 2).
         """
-        heads = [self.prefix_ids if prefix else []] + [[self.separator_id]] * (len(tokens) - 1)
-        if self.unordered and len(tokens) > 1:
+        num_events = len(tokens)
+        separator = [self.separator_id]
+        openers = [self.prefix_ids if add_prefix else []] + [separator] * (num_events - 1)
+        if self.unordered and num_events > 1:
             # The opening token belongs to no event, so that the first event is written like the others.
-            heads, tokens = [self.prefix_ids, *[[self.separator_id]] * len(tokens)], [[], *tokens]
+            openers = [self.prefix_ids] + [separator] * num_events
+            tokens = [[], *tokens]
             times = np.append(times.max() if times[-1] == UNKNOWN_TIME else times[-1], times)
             source_ids = np.append(UNKNOWN_SOURCE, source_ids)
-        if len(tokens) == 1 and not len(heads[0]) + len(tokens[0]):
-            heads = [[self.separator_id]]  # an empty prompt still needs a token to continue from
-        events = list(zip(heads, tokens, strict=True))
-        lengths = [len(head) + len(body) for head, body in events]
-        numbers = {"event_ids": np.repeat([*range(len(events) - 1), QUERY], lengths)} if self.unordered else {}
-        return numbers | {
-            "input_ids": np.concatenate([np.asarray(part, dtype=np.int64) for event in events for part in event]),
+        if num_events == 1 and not len(openers[0]) and not len(tokens[0]):
+            openers = [separator]  # an empty prompt still needs a token to continue from
+
+        parts = [np.asarray(part, dtype=np.int64) for event in zip(openers, tokens, strict=True) for part in event]
+        part_lengths = np.array([len(part) for part in parts]).reshape(-1, 2)  # each event's opener, then its text
+        lengths = part_lengths.sum(axis=1)
+        example = {
+            "input_ids": np.concatenate(parts),
             "timestamps": np.repeat(times, lengths),
             "source_ids": np.repeat(source_ids, lengths),
         }
+        if self.unordered:
+            example["event_ids"] = np.repeat([*range(len(lengths) - 1), QUERY_EVENT], lengths)
+        return example, part_lengths.cumsum().reshape(-1, 2)[-num_events:]
 
     def __call__(
         self,
@@ -186,9 +294,13 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
             sources: Source names, nested like `text`.
             padding: True or "longest", "max_length", or False. By default, tensors are padded and lists are not.
             padding_side, truncation_side: "left" or "right"; by default the tokenizer's.
+            truncation, max_length, add_special_tokens, return_tensors: As in a tokenizer.
             split_special_tokens: Whether "<|endoftext|>" in a text stays text. Give False only for text of your own.
             timestamp, source: Other names for `timestamps` and `sources`.
             time_format: The fields of `TimeFormat`. By default, times are read as the training file's were.
+
+        Returns:
+            `input_ids`, `attention_mask` and `timestamps`, and `source_ids` and `event_ids` if the model takes them.
         """
         form = self.time_format(**time_format)
         if (timestamp is not NOT_GIVEN and timestamps is not NOT_GIVEN) or (source is not None and sources is not None):
@@ -199,27 +311,20 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
             if self.uses_time:
                 raise ValueError("This model uses time: give `timestamps`, or timestamps=None if the time is unknown.")
             timestamps = None
-        rows = [list(row) if is_sequence(row) else [row] for row in (text if is_sequence(text) else [text])]
-        if not rows:
-            raise ValueError("`text` is empty.")
-        for number, row in enumerate(rows):
-            if not row or not all(isinstance(event, str) for event in row):
-                raise ValueError(f"text[{number}] must be a string or a non-empty list of strings.")
-            if max(map(len, row)) > MAX_EVENT_CHARACTERS:
-                raise ValueError(f"text[{number}] has an event of more than {MAX_EVENT_CHARACTERS:,} characters.")
+        rows = _as_timelines(text)
         times = parse_times([_per_event("timestamps", timestamps, rows)], form)
-        ids = self.source_ids(_per_event("sources", sources, rows))
+        source_ids = self.source_ids(_per_event("sources", sources, rows))
         tokens = self._tokenize_prompts([event for row in rows for event in row], split_special_tokens)
 
-        ends = np.cumsum([len(row) for row in rows])
-        spans = [slice(end - len(row), end) for row, end in zip(rows, ends, strict=True)]
-        examples = [self.join(tokens[span], times[span], ids[span], add_special_tokens) for span in spans]
-        suffix = self.suffix_ids * add_special_tokens
-        if truncation and truncation != "do_not_truncate":
-            side, keep = truncation_side or self.tokenizer.truncation_side, len(self.prefix_ids) * add_special_tokens
-            limit = (max_length or self.tokenizer.model_max_length) - len(suffix)
-            examples = [_truncate(example, limit, side, keep) for example in examples]
-        return self._batch([append(e, suffix) for e in examples], padding, padding_side, max_length, return_tensors)
+        prefix, suffix = (self.prefix_ids, self.suffix_ids) if add_special_tokens else ([], [])
+        examples = []
+        for start, end in pairwise(np.cumsum([0, *map(len, rows)])):
+            example, _ = self.join(tokens[start:end], times[start:end], source_ids[start:end], add_special_tokens)
+            if truncation and truncation != "do_not_truncate":
+                room = (max_length or self.tokenizer.model_max_length) - len(suffix)
+                example = _truncate(example, room, truncation_side or self.tokenizer.truncation_side, len(prefix))
+            examples.append(append_tokens(example, suffix))
+        return self._batch(examples, padding, padding_side, max_length, return_tensors)
 
     def apply_chat_template(
         self,
@@ -239,9 +344,13 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
         """Encodes a chat, or a list of chats, whose messages also have a "timestamp" and perhaps a "source".
 
         Args:
+            conversation: A list of messages, or a list of such lists.
+            tokenize: False gives the rendered text alone.
             return_labels: Adds `labels` that score only the assistant's messages and the tokens that close them.
             reply_timestamp, reply_source: Those of the reply that `add_generation_prompt` opens. By default, the last
                 message's time and the "unknown" source.
+            padding, padding_side, return_tensors: As in a call.
+            return_dict: It must stay True, since token ids alone would lose their times.
             split_special_tokens: Whether "<|im_start|>" in a message stays text, so that it cannot forge a turn.
             options: The fields of `TimeFormat`, and the options of the tokenizer's `apply_chat_template`.
         """
@@ -258,13 +367,19 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
             for number, message in enumerate(chat):
                 if self.uses_time and "timestamp" not in message and message["role"] != "system":
                     raise ValueError(f'Message {number} has no "timestamp". Give None if its time is unknown.')
-            stamps, names = ([message.get(key) for message in chat] for key in ("timestamp", "source"))
-            stamps.append(stamps[-1] if reply_timestamp is NOT_GIVEN else reply_timestamp)
-            ids, owners, replies = split_chat(self.tokenizer, chat, split_special_tokens, **options)
-            times, sources = parse_times([stamps], time_format), self.source_ids([*names, reply_source])
-            labels = {"labels": np.where(replies, ids, -100)} if return_labels else {}
-            examples.append({"input_ids": ids, "timestamps": times[owners], "source_ids": sources[owners]} | labels)
-        return self._batch(examples, padding, padding_side, None, return_tensors)
+            timestamps = [message.get("timestamp") for message in chat]
+            timestamps.append(timestamps[-1] if reply_timestamp is NOT_GIVEN else reply_timestamp)
+            sources = [message.get("source") for message in chat] + [reply_source]
+            input_ids, message_index, is_reply = tokenize_chat(self.tokenizer, chat, split_special_tokens, **options)
+            example = {
+                "input_ids": input_ids,
+                "timestamps": parse_times([timestamps], time_format)[message_index],
+                "source_ids": self.source_ids(sources)[message_index],
+            }
+            if return_labels:
+                example["labels"] = np.where(is_reply, input_ids, IGNORE_INDEX)
+            examples.append(example)
+        return self._batch(examples, padding, padding_side, max_length=None, return_tensors=return_tensors)
 
     def _batch(
         self,
@@ -274,31 +389,40 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
         max_length: int | None,
         return_tensors: str | None,
     ) -> BatchFeature:
-        examples = [e | {"attention_mask": np.ones_like(e["input_ids"])} for e in examples]
-        if padding or (padding is None and return_tensors):
-            if padding == "max_length" and max_length is None:
+        examples = [with_attention_mask(example) for example in examples]
+        if padding is None:
+            padding = bool(return_tensors)
+        if padding and padding != "do_not_pad":
+            length = max_length if padding == "max_length" else max(len(example["input_ids"]) for example in examples)
+            if length is None:
                 raise ValueError('padding="max_length" needs `max_length`.')
-            length = max(len(e["input_ids"]) for e in examples) if padding != "max_length" else max_length
-            if padding != "do_not_pad":
-                examples = [self.pad_example(e, length or 0, padding_side) for e in examples]
+            examples = [self.pad_example(example, length, padding_side) for example in examples]
         names = [name for name in (*self.model_input_names, "labels") if name in examples[0]]
-        names = [name for name in names if self.sources or name != "source_ids"]
-        return BatchFeature({name: [e[name].tolist() for e in examples] for name in names}, tensor_type=return_tensors)
+        if not self.sources:
+            names.remove("source_ids")
+        columns = {name: [example[name].tolist() for example in examples] for name in names}
+        return BatchFeature(columns, tensor_type=return_tensors)
 
     def pad_example(self, example: Example, length: int, side: str | None = None) -> Example:
+        """The example, padded up to `length` on the "left" or "right" `side`; by default the tokenizer's."""
         side = side or self.tokenizer.padding_side
         require_choice("padding_side", side, ("left", "right"))
         pad_id = self.separator_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
-        fill = {"input_ids": pad_id, "timestamps": UNKNOWN_TIME, "source_ids": UNKNOWN_SOURCE, "labels": -100}
+        fillers = TIME_INPUTS | {"input_ids": pad_id, "labels": IGNORE_INDEX}
         missing = max(length - len(example["input_ids"]), 0)
         widths = (missing, 0) if side == "left" else (0, missing)
         return {
-            name: np.pad(values, [widths] + [(0, 0)] * (values.ndim - 1), constant_values=fill.get(name, 0))
+            name: np.pad(values, [widths] + [(0, 0)] * (values.ndim - 1), constant_values=fillers.get(name, 0))
             for name, values in example.items()
         }
 
 
-def append(example: Example, ids: list[int]) -> Example:
+def with_attention_mask(example: Example) -> Example:
+    """An example that has no padding, with the mask that says so."""
+    return example | {"attention_mask": np.ones_like(example["input_ids"])}
+
+
+def append_tokens(example: Example, ids: list[int]) -> Example:
     """Adds tokens to the last event."""
     longer = {name: np.append(values, values[-1:].repeat(len(ids))) for name, values in example.items()}
     longer["input_ids"][len(example["input_ids"]) :] = ids

@@ -1,4 +1,1 @@
-"""The forecasting and trust transformers for numeric data: their tables, samples and predictions.
-
-The networks themselves are in `modeling`, so that their checkpoints carry their code too.
-"""
+"""Fitting and using the forecaster and the trust model, whose networks are in `modeling`."""

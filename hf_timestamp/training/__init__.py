@@ -1,1 +1,1 @@
-"""Conversion, fine-tuning and evaluation."""
+"""Training, scoring and comparing converted models."""

@@ -1,26 +1,122 @@
-"""A model's loss on a corpus, beside the controls that show what its dates are worth."""
+"""Scoring: a model's loss on each thing that it predicts, and on a corpus beside the controls for its dates."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import datasets
 import numpy as np
+import pandas as pd
+import torch
+from accelerate.utils import gather_object, send_to_device
+from torch import Tensor
+from tqdm.auto import tqdm
 
+from ..conversion.trained_times import trained_spans, unseen_parts
+from ..data.collator import TimestampCollator
 from ..data.timelines import TimelineDataset
-from ..modeling import TimestampProcessor
-from ..modeling.clock import UNKNOWN_TIME
-from .scoring import score_contexts
+from ..modeling.configuration_timestamp import IGNORE_INDEX, UNKNOWN_TIME
+from ..modeling.hub import Scores
+from ..modeling.processing_timestamp import Example, TimestampProcessor
+from ..settings import CONTEXT_LENGTH, RunSettings
+from .checkpoints import best_device, load_checkpoint
+from .loss import has_linear_head, head_scores
+from .output_folder import read_run
 
 logger = logging.getLogger(__name__)
 
+BATCH_TOKENS = 2048
 
-def fit_context(model: Any, context_length: int | None, default: int = 512) -> int:
+
+def batches_by_length(chosen: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
+    """The indices `chosen`, in batches of like `lengths`, so that a batch has little padding."""
+    order = np.argsort(-lengths, kind="stable")
+    batches, start = [], 0
+    while start < len(order):
+        size = max(BATCH_TOKENS // int(lengths[order[start]]), 1)
+        batches.append(chosen[order[start : start + size]])
+        start += size
+    return batches
+
+
+def _predictions(model: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
+    labels = batch.pop("labels")
+    if labels.ndim == 3:
+        row, column, label = (labels != IGNORE_INDEX).nonzero(as_tuple=True)
+        scores = model(**batch).logits[row, column, label].float()
+        outcome = labels[row, column, label].float()
+        loss = torch.nn.functional.binary_cross_entropy_with_logits(scores, outcome, reduction="none")
+        return {"row": row, "label": label, "loss": loss, "confidence": scores.sigmoid(), "outcome": outcome}
+    row, column = (labels[:, 1:] != IGNORE_INDEX).nonzero(as_tuple=True)
+    if has_linear_head(model):
+        target_log_p, best_log_p = model(**batch, labels=labels, head_loss=head_scores).loss
+    else:
+        log_p = model(**batch).logits.float().log_softmax(-1)
+        target_log_p = log_p[row, column, labels[row, column + 1]]
+        best_log_p = log_p.amax(-1)[row, column]
+    return {"row": row, "loss": -target_log_p, "confidence": best_log_p.exp(), "outcome": target_log_p == best_log_p}
+
+
+@contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    """No dropout and no gradients. The model is left as it was."""
+    training = model.training
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        model.train(training)
+
+
+def _score_batches(
+    model: Any, processor: TimestampProcessor, contexts: Any, batches: Iterable[np.ndarray]
+) -> list[Any]:
+    collate = TimestampCollator(processor, pack=False)
+    parts = []
+    with evaluating(model):
+        for indices in batches:
+            batch = send_to_device(collate([contexts[index] for index in indices]), model.device)
+            part = {name: values.cpu().numpy() for name, values in _predictions(model, batch).items()}
+            parts.append(pd.DataFrame({"context": indices[part.pop("row")]} | part))
+    return parts
+
+
+def log_likelihoods(model: Any, processor: TimestampProcessor, examples: Sequence[Example]) -> np.ndarray:
+    """The summed log-probability of each example's scored tokens, in nats."""
+    batches = batches_by_length(np.arange(len(examples)), np.array([len(example["input_ids"]) for example in examples]))
+    scores = pd.concat(_score_batches(model, processor, examples, batches))
+    return -np.bincount(scores.context, scores.loss, len(examples))
+
+
+def score_contexts(model: Any, contexts: TimelineDataset, max_contexts: int | None, seed: int) -> pd.DataFrame:
+    """Scores a seeded sample of contexts. Each process takes a share, and all get the whole result.
+
+    Returns:
+        For each token, or each label of each event: its `context`, `loss`, `confidence` and `outcome`, and for a label
+        its number. A token's confidence is the probability of the likeliest token, and its outcome whether that came.
+    """
+    if max_contexts is not None and max_contexts < 1:
+        raise ValueError(f"The number of contexts to score is {max_contexts}; it must be at least 1.")
+    chosen = np.random.default_rng(seed).permutation(len(contexts))[:max_contexts]
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    rank, processes = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if distributed else (0, 1)
+    batches = batches_by_length(chosen, np.diff(contexts.pieces.tokens_before[contexts.starts])[chosen])
+    own = tqdm(batches[rank::processes], desc="Scoring", leave=False, disable=True if rank else None)
+    parts = _score_batches(model, contexts.processor, contexts, own)
+    scores = pd.concat(gather_object(parts) if distributed else parts).sort_values("context", kind="stable")
+    return scores.astype({"loss": float, "outcome": float}).reset_index(drop=True)
+
+
+def fit_context_length(model: Any, context_length: int | None, default: int = CONTEXT_LENGTH) -> int:
     """The context length to use, which is never more than the backbone has positions for."""
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**62
-    if context_length is not None and context_length > limit > 0:
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    if limit <= 0:  # it has none
+        return context_length or default
+    if context_length is not None and context_length > limit:
         raise ValueError(f"The context length is {context_length}, but this model has only {limit} positions.")
-    return context_length or (min(default, limit) if limit > 0 else default)
+    return context_length or min(default, limit)
 
 
 def scored_sampling(sampling: str) -> str:
@@ -40,25 +136,53 @@ def evaluate(
     processor: TimestampProcessor,
     corpus: datasets.Dataset,
     context_length: int | None = None,
-    sampling: str = "consecutive",
+    sampling: str = RunSettings.sampling,
     max_contexts: int | None = None,
     seed: int = 0,
 ) -> dict[str, float]:
     """The loss in nats per token with the true dates, with shuffled dates and with no dates, on the same tokens.
 
     Args:
+        model: A converted causal model.
+        processor: Its processor.
+        corpus: From `load_corpus`, or one of its splits.
+        context_length: The most tokens in a context. By default 512, or the backbone's limit if that is lower.
         sampling: "single" scores each event alone; any other value scores consecutive events.
         max_contexts: Scores a seeded sample of this many contexts, if the corpus has more.
+        seed: Of that sample, and of the shuffle.
 
     Returns:
         `loss` and `tokens`; for a model that uses time, also `loss_shuffled_dates` and `loss_time_unknown`.
     """
     if processor.sources and "source" not in corpus.column_names:
         logger.warning('The model has sources but the corpus has none, so every source counts as "unknown".')
-    length = fit_context(model, context_length)
+    length = fit_context_length(model, context_length)
     contexts = TimelineDataset(corpus, processor, length, scored_sampling(sampling), dropout=0)
     results = {}
     for name, control in _controls(contexts, processor.uses_time, seed):
         scores = score_contexts(model, control, max_contexts, seed)
         results[name] = float(scores.loss.sum() / len(scores)) if len(scores) else float("nan")
     return results | {"tokens": len(scores)}
+
+
+def score_checkpoint(
+    name: str, corpus: datasets.Dataset, *, whole: bool, context_length: int | None, max_contexts: int | None, seed: int
+) -> Scores:
+    """Scores the events that a checkpoint cannot have seen. With `whole`, or if there are none, "all" of them."""
+    model, processor = load_checkpoint(name)
+    model.to(best_device())
+    parts = {"all": corpus}
+    if not whole and trained_spans(model):
+        unseen = unseen_parts(model, corpus)
+        left_out = len(corpus) - sum(map(len, unseen.values()))
+        if not unseen:
+            logger.warning("Every event is from a time that the model was trained on, so this is no unseen score.")
+        elif left_out:
+            logger.info(f"Left out {left_out:,} events from times that the model was trained on. --all scores them.")
+        parts = unseen or parts
+    run = read_run(name) or {}
+    length = context_length or run.get("context_length")
+    sampling = run.get("sampling", RunSettings.sampling)
+    return {
+        split: evaluate(model, processor, part, length, sampling, max_contexts, seed) for split, part in parts.items()
+    }

@@ -1,5 +1,6 @@
 """The folder of a training run. One run holds it at a time, and nothing in it goes until the new model is whole."""
 
+import inspect
 import json
 import logging
 import shutil
@@ -10,25 +11,27 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ..modeling import TimestampConfig, cards
 from ..modeling.checkpoint_files import (
     ADAPTER_CONFIG,
-    MODEL_WEIGHTS,
-    SETTINGS,
-    TOKENIZER,
-    WEIGHTS,
+    CARD,
+    CHECKPOINT_FILES,
+    MODEL_WEIGHT_FILES,
     checkpoint_files,
     file_digest,
+    find_files,
     matching,
 )
-from .records import RESULTS_FILE, UNFINISHED, read_record, write_record
-from .trainer import saved_step
+from ..modeling.configuration_timestamp import TimestampConfig
+from ..modeling.hub import is_card_replaceable
+from ..modeling.integrations import adapter_config_at
+from .records import RESULTS_FILE, STATE_FILE, UNFINISHED, read_record, saved_step, write_record
 
 logger = logging.getLogger(__name__)
 
-RUN_FILE, LOCK_FILE, CARD = "_run.json", "_lock", "README.md"
+RUN_FILE = "_run.json"
+LOCK_FILE = "_lock"
 STAGING = "_new"  # holds the new model until it is whole, and the checkpoints of a run that replaces another
-_LOGS = (RESULTS_FILE, "trainer_state.json", "training_args.bin")
+_LOGS = (RESULTS_FILE, STATE_FILE, "training_args.bin")
 
 
 def read_run(folder: str | Path) -> dict[str, Any] | None:
@@ -64,9 +67,8 @@ def _own_files(folder: Path) -> set[str]:
 
 def _in_the_way(folder: Path) -> list[str]:
     """The user's own files whose names a run needs."""
-    code = [path.name for path in Path(cards.__file__).parent.glob("[a-z]*.py")]
-    patterns = (*MODEL_WEIGHTS, *WEIGHTS, *SETTINGS, *TOKENIZER, *_LOGS, *code)
-    names = {path.relative_to(folder).as_posix() for pattern in patterns for path in folder.glob(pattern)}
+    code = [path.name for path in Path(inspect.getfile(TimestampConfig)).parent.glob("[a-z]*.py")]
+    names = find_files(folder, [*MODEL_WEIGHT_FILES, *CHECKPOINT_FILES, *_LOGS, *code])
     if not (folder / RUN_FILE).exists():
         names |= {path.name for path in _checkpoints(folder) if _our_config(path) is None}
     return sorted(names - _own_files(folder))
@@ -84,7 +86,7 @@ def _refuse_own_source(folder: Path, model: str) -> None:
 
 
 def check_folder(folder: Path, model: str, resume: bool, overwrite: bool) -> None:
-    """Refuses early, before any slow step."""
+    """Refuses an output folder in which a run from `model` would lose something. It comes before any slow step."""
     if resume and overwrite:
         raise ValueError("Give --resume or --overwrite-output-dir, not both.")
     if not folder.exists():
@@ -134,6 +136,7 @@ def working_folder(folder: Path, resume: bool, overwrite: bool) -> Path:
 
 
 def check_same_run(folder: Path, run: dict[str, Any]) -> None:
+    """Refuses to resume the run in `folder` with other settings than its own."""
     earlier = read_run(folder) or run
     changed = [name for name, value in json.loads(json.dumps(run)).items() if earlier.get(name) != value]
     if changed:
@@ -154,10 +157,9 @@ def start_run(folder: Path, working: Path, run: dict[str, Any], resume: bool) ->
     write_record(working / RUN_FILE, (read_record(working / RUN_FILE) or {}) | run)
 
 
-def _rename_base(saved: Path, final: Path) -> None:
-    """An adapter names its own folder as its base."""
-    if (adapter := read_record(saved / ADAPTER_CONFIG)) is not None:
-        write_record(saved / ADAPTER_CONFIG, adapter | {"base_model_name_or_path": str(final.absolute())})
+def _rename_adapter_base(saved: Path, final: Path) -> None:
+    if (saved / ADAPTER_CONFIG).exists():
+        write_record(saved / ADAPTER_CONFIG, adapter_config_at(saved, str(final.absolute())))
 
 
 def _move_in(staged: Path, target: Path, is_own: bool) -> None:
@@ -171,12 +173,14 @@ def _move_in(staged: Path, target: Path, is_own: bool) -> None:
 
 def finish_run(folder: Path, run: dict[str, Any]) -> None:
     """Puts the whole model that waits in the staging folder in place of the old one."""
-    staging, old = folder / STAGING, _own_files(folder)
-    replaces_run, checkpoints = (staging / RUN_FILE).exists(), _checkpoints(staging)
-    _rename_base(staging, folder)
+    staging = folder / STAGING
+    old = _own_files(folder)
+    replaces_run = (staging / RUN_FILE).exists()
+    checkpoints = _checkpoints(staging)
+    _rename_adapter_base(staging, folder)
     files = [path for path in staging.rglob("*") if path.is_file() and not any(map(path.is_relative_to, checkpoints))]
     names = {path.relative_to(staging).as_posix() for path in files} - {RUN_FILE, CARD}
-    heavy = matching(names, ["*.safetensors"])
+    heavy = matching(names, ["*.safetensors"])  # nobody edits these, and a digest would take long
     digests = {name: None if name in heavy else file_digest(staging / name) for name in sorted(names)}
 
     if replaces_run:
@@ -185,14 +189,14 @@ def finish_run(folder: Path, run: dict[str, Any]) -> None:
     # From here to the end, a run that is killed can be resumed over a mixture of old and new files.
     write_record(folder / RUN_FILE, run | {"files": dict.fromkeys(old | names)})
     for path in checkpoints:
-        _rename_base(path, folder / path.name)
+        _rename_adapter_base(path, folder / path.name)
         path.rename(folder / path.name)
     (staging / RUN_FILE).unlink(missing_ok=True)
     for name in names:
         _move_in(staging / name, folder / name, is_own=name in old)
     for name in old - names:
         (folder / name).unlink(missing_ok=True)
-    if cards.is_replaceable(folder / CARD):
+    if is_card_replaceable(folder / CARD):
         (staging / CARD).replace(folder / CARD)
     else:
         logger.warning(f"{folder / CARD} is your own, so it stays as it is. Check that it describes the new model.")

@@ -1,31 +1,57 @@
 """The transformers `Trainer`, with what a time channel needs."""
 
-import json
+import logging
 import os
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from huggingface_hub import HfApi
 from torch import Tensor
-from transformers import ProgressCallback, TrainerCallback, default_data_collator
+from transformers import ProgressCallback, Trainer, TrainerCallback, default_data_collator
 from transformers.trainer_utils import has_length
 
+from ..conversion.trained_times import set_trained_spans, trained_spans, training_spans
 from ..data.collator import collator_for
-from ..modeling.cards import is_replaceable
+from ..modeling.checkpoint_files import CARD
+from ..modeling.configuration_timestamp import IGNORE_INDEX
+from ..modeling.hub import is_card_replaceable, open_repository, refuse_adapter_over_model
+from ..modeling.integrations import restoring_card
+from ..modeling.time_channel import TimeChannel
+from ..settings import RunSettings
+from .checkpoints import push_checkpoint
 from .loss import has_linear_head, head_loss
-from .publishing import PushingTrainer
-from .records import read_record, saving_to
-from .sharding import shard_time_channel
-from .trained_times import set_trained_spans, spans_of, trained_spans
-from .vocabulary import Sampling, default_sample
+from .records import last_whole_checkpoint, read_record, saving_to
+from .sampled_softmax import SampledSoftmax, default_sampled_tokens
 
-TIME_LEARNING_RATE = 3e-3
+logger = logging.getLogger(__name__)
+
 # Most of the lexicon's tokens come up in few batches, so they take long steps. Adam's epsilon is about the gradient of
 # one occurrence, or a token that never came would fall as fast as one that came rises.
-LEXICON_RATE_FACTOR, LEXICON_EPSILON = 20, 3e-4
+LEXICON_RATE_FACTOR = 20
+LEXICON_EPSILON = 3e-4
 SMALL_STEP_TOKENS = 1536  # in a step of fewer, one occurrence weighs more, and epsilon grows with it
+
+
+def shard_time_channel(model: Any, **fsdp_options: Any) -> None:
+    """Makes the time channel an FSDP2 unit of its own, in float32. Call it before the rest of the model is sharded.
+
+    Under the model's bfloat16 policy, λ = 0.999 would round to 1.
+
+    Args:
+        model: A converted model.
+        fsdp_options: Passed to `fully_shard`, such as its `mesh`.
+    """
+    # Some builds of torch have no distributed package.
+    from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+
+    for channel in model.modules():
+        if isinstance(channel, TimeChannel) and not isinstance(channel, FSDPModule):
+            fully_shard(channel, mp_policy=MixedPrecisionPolicy(param_dtype=torch.float32), **fsdp_options)
+            register_fsdp_forward_method(channel, "readings")
 
 
 class _SetEpoch(TrainerCallback):
@@ -36,21 +62,41 @@ class _SetEpoch(TrainerCallback):
         self.dataset.set_epoch(int(state.epoch or 0))
 
 
-def saved_step(checkpoint: str | os.PathLike) -> int | None:
-    """The step of a whole checkpoint, or None if its saving was cut short. The state file is written last."""
-    try:
-        return json.loads(Path(checkpoint, "trainer_state.json").read_text(encoding="utf-8"))["global_step"]
-    except (OSError, ValueError):
-        return None
+class _PushingTrainer(Trainer):
+    """Pushes checkpoints alone. The stock Trainer uploads every file in its folder, and some hold local paths."""
+
+    def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
+        self.args.hub_private_repo = self.args.hub_private_repo is not False
+        super().init_hf_repo(*args, **kwargs)
+        if self.is_world_process_zero():  # what a push would refuse is refused before any training
+            api = HfApi(token=self.args.hub_token)
+            origin = self.model.origin
+            open_repository(api, self.hub_model_id, self.args.hub_private_repo)
+            if hasattr(self.model, "peft_config") and origin is not None and "revision" in origin.place:
+                refuse_adapter_over_model(api, self.hub_model_id, self.args.hub_revision)
+
+    def push_folder(self, folder: str | os.PathLike, commit_message: str | None, **options: Any) -> Any:
+        """`push_checkpoint`, with the repository and the options of the training arguments."""
+        if not self.is_world_process_zero():
+            return None
+        repo_id = self.hub_model_id or self.args.hub_model_id or Path(self.args.output_dir).absolute().name
+        own = {"private": self.args.hub_private_repo, "token": self.args.hub_token, "revision": self.args.hub_revision}
+        options = own | {name: value for name, value in options.items() if value is not None}
+        return push_checkpoint(folder, repo_id, commit_message=commit_message, **options)
+
+    def push_to_hub(self, commit_message: str | None = "End of training", blocking: bool = True, **options: Any) -> Any:
+        self.save_model(_internal_call=True)
+        return self.push_folder(self.args.output_dir, commit_message, **options)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self.args.hub_strategy != "end":
+            try:
+                self.push_folder(checkpoint_folder, f"Training in progress, step {self.state.global_step}")
+            except OSError as error:
+                logger.warning(f"Training goes on. {error}")
 
 
-def last_whole_checkpoint(folder: str | os.PathLike) -> str | None:
-    steps = {str(path): saved_step(path) for path in Path(folder).glob("checkpoint-*")}
-    whole = {path: step for path, step in steps.items() if step is not None}
-    return max(whole, key=whole.__getitem__, default=None)
-
-
-class TimestampTrainer(PushingTrainer):
+class TimestampTrainer(_PushingTrainer):
     """Gives the time channel its own learning rate and no weight decay, and logs λ and the gate's balance.
 
     It stops on a non-finite loss, and resumes from the last checkpoint that was saved whole. With a processor as
@@ -59,6 +105,8 @@ class TimestampTrainer(PushingTrainer):
     It records in the config which times the model has been trained on, and that those of `eval_dataset` were kept out.
 
     Args:
+        args, kwargs: Those of `Trainer`.
+        time_learning_rate: That of the time and source parameters.
         sampled_tokens: If not 0, a training softmax covers its example's own tokens and a sample of this many others.
             None samples where that saves most of the time, as the commands do. Evaluation never samples.
     """
@@ -67,31 +115,38 @@ class TimestampTrainer(PushingTrainer):
     data_collator: Any
 
     def __init__(
-        self, *args: Any, time_learning_rate: float = TIME_LEARNING_RATE, sampled_tokens: int | None = 0, **kwargs: Any
+        self,
+        *args: Any,
+        time_learning_rate: float = RunSettings.time_learning_rate,
+        sampled_tokens: int | None = 0,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         if self.data_collator is default_data_collator and hasattr(self.processing_class, "can_pack"):
             self.data_collator = collator_for(self.model.config.task, self.processing_class)
         if self.is_fsdp_enabled and self.accelerator.is_fsdp2:
-            mesh, plan = self.accelerator.torch_device_mesh, self.accelerator.parallelism_config
-            offload = self.accelerator.state.fsdp_plugin.cpu_offload
-            shard_time_channel(self.model, mesh=mesh and mesh[tuple(plan.fsdp_dim_names)], offload_policy=offload)
+            mesh = self.accelerator.torch_device_mesh
+            if mesh is not None:
+                mesh = mesh[tuple(self.accelerator.parallelism_config.fsdp_dim_names)]
+            shard_time_channel(self.model, mesh=mesh, offload_policy=self.accelerator.state.fsdp_plugin.cpu_offload)
         if self.args.use_liger_kernel:
             raise ValueError("Liger's kernels give RoPE angles no gradient. Leave use_liger_kernel off.")
         if self.args.label_smoothing_factor:
             raise ValueError("The Trainer's label smoothing would not shift this model's labels. Leave it at 0.")
         if sampled_tokens is None:
-            sampled_tokens = default_sample(self.model) if self._fuses_head() and self.args.device.type == "cpu" else 0
-        if sampled_tokens < 0 or (sampled_tokens and not self._fuses_head()):
+            may_sample = self._can_skip_logits() and self.args.device.type == "cpu"
+            sampled_tokens = default_sampled_tokens(self.model) if may_sample else 0
+        if sampled_tokens < 0 or (sampled_tokens and not self._can_skip_logits()):
             raise ValueError(
                 f"sampled_tokens is {sampled_tokens}. It must not be negative, and it needs a causal model whose "
                 "logits come from one linear layer, without FSDP or DeepSpeed."
             )
-        self.time_learning_rate, self.sampled_tokens = time_learning_rate, sampled_tokens
+        self.time_learning_rate = time_learning_rate
+        self.sampled_tokens = sampled_tokens
         if hasattr(self.train_dataset, "set_epoch"):
             self.add_callback(_SetEpoch(self.train_dataset))
 
-    def _fuses_head(self) -> bool:
+    def _can_skip_logits(self) -> bool:
         """Whether the loss can be taken from the hidden states, with no logits built."""
         spread = self.is_fsdp_enabled or self.is_deepspeed_enabled or self.is_model_parallel or self.args.n_gpu > 1
         own_loss = self.compute_loss_func or getattr(self.model.config.get_text_config(), "output_router_logits", False)
@@ -100,14 +155,14 @@ class TimestampTrainer(PushingTrainer):
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        if not return_outputs and "labels" in inputs and "shift_labels" not in inputs and self._fuses_head():
+        if not return_outputs and "labels" in inputs and "shift_labels" not in inputs and self._can_skip_logits():
             sampling = None
             if self.sampled_tokens and model.training:
                 seed = hash((self.args.seed, self.state.global_step))
-                sampling = Sampling(self.sampled_tokens, seed, inputs.get("position_ids"))
+                sampling = SampledSoftmax(self.sampled_tokens, seed, inputs.get("position_ids"))
 
             def mean_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
-                count = (labels[:, 1:] != -100).sum() if num_items_in_batch is None else num_items_in_batch
+                count = (labels[:, 1:] != IGNORE_INDEX).sum() if num_items_in_batch is None else num_items_in_batch
                 return head_loss(hidden, weight, bias, labels, sampling) / count
 
             inputs = {**inputs, "head_loss": mean_loss}
@@ -122,25 +177,34 @@ class TimestampTrainer(PushingTrainer):
         return LEXICON_EPSILON * max(1.0, SMALL_STEP_TOKENS / float(length * examples))
 
     def create_optimizer(self, model: Any = None) -> Any:
-        if self.optimizer is None:
-            optimizer = super().create_optimizer(model)
-            named = (self.model if model is None else model).named_parameters()
-            timed = {p: ".lexicon." in name for name, p in named if "time_channel." in name and p.requires_grad}
-            for group in optimizer.param_groups:
-                group["params"] = [p for p in group["params"] if p not in timed]
-            lexicon = {"lr": LEXICON_RATE_FACTOR * min(self.time_learning_rate, TIME_LEARNING_RATE)}
-            lexicon |= {"eps": self._lexicon_epsilon()} if isinstance(optimizer.defaults.get("eps"), float) else {}
-            for in_lexicon, settings in enumerate([{"lr": self.time_learning_rate}, lexicon]):
-                if params := [p for p in timed if timed[p] == in_lexicon]:
-                    optimizer.add_param_group({"params": params, "weight_decay": 0.0} | settings)
-        return self.optimizer
+        if self.optimizer is not None:
+            return self.optimizer
+        optimizer = super().create_optimizer(model)
+        channel_weights: list[Tensor] = []
+        lexicon_weights: list[Tensor] = []
+        for name, weight in (self.model if model is None else model).named_parameters():
+            if "time_channel." in name and weight.requires_grad:
+                (lexicon_weights if ".lexicon." in name else channel_weights).append(weight)
+        time_weights = {*channel_weights, *lexicon_weights}
+        for group in optimizer.param_groups:
+            group["params"] = [weight for weight in group["params"] if weight not in time_weights]
+
+        if channel_weights:
+            optimizer.add_param_group({"params": channel_weights, "weight_decay": 0.0, "lr": self.time_learning_rate})
+        if lexicon_weights:
+            rate = LEXICON_RATE_FACTOR * min(self.time_learning_rate, RunSettings.time_learning_rate)
+            group = {"params": lexicon_weights, "weight_decay": 0.0, "lr": rate}
+            if isinstance(optimizer.defaults.get("eps"), float):
+                group["eps"] = self._lexicon_epsilon()
+            optimizer.add_param_group(group)
+        return optimizer
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
             resume_from_checkpoint = last_whole_checkpoint(str(self.args.output_dir))
-        spans = [*trained_spans(self.model), *spans_of(self.train_dataset, self.eval_dataset)]
+        spans = [*trained_spans(self.model), *training_spans(self.train_dataset, self.eval_dataset)]
         if resume_from_checkpoint and (saved := read_record(Path(resume_from_checkpoint, "config.json"))):
-            if changed := self.model.config.differences(saved):
+            if changed := self.model.config.changed_channel_settings(saved):
                 raise ValueError(
                     f"{resume_from_checkpoint} was made with another {', '.join(changed)} than this model, so its "
                     "weights do not fit. Resume with the corpus and the settings of its own run."
@@ -170,19 +234,19 @@ class TimestampTrainer(PushingTrainer):
         return loss
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        shards = (p.to_local() if hasattr(p, "to_local") else p for p in self.model.parameters())
-        faults = torch.tensor(sum(not shard.isfinite().all() for shard in shards), device=self.args.device)
-        if self.accelerator.reduce(faults) if self.is_fsdp_enabled else faults:
+        shards = (weight.to_local() if hasattr(weight, "to_local") else weight for weight in self.model.parameters())
+        num_faulty = torch.tensor(sum(not shard.isfinite().all() for shard in shards), device=self.args.device)
+        if self.is_fsdp_enabled:
+            num_faulty = self.accelerator.reduce(num_faulty)
+        if num_faulty:
             self._stop(f"The weights are not finite after step {self.state.global_step}")
         super().save_model(output_dir, _internal_call)
 
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        card = Path(output_dir or str(self.args.output_dir), "README.md")
-        own_card = card.read_bytes() if self.args.should_save and not is_replaceable(card) else None
-        with saving_to(card.parent):
+        card = Path(output_dir or str(self.args.output_dir), CARD)
+        is_edited = self.args.should_save and not is_card_replaceable(card)
+        with restoring_card(card) if is_edited else nullcontext(), saving_to(card.parent):
             super()._save(output_dir, *args, **kwargs)
-        if own_card is not None:  # PEFT rewrites the metadata of any card that it finds
-            card.write_bytes(own_card)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         set_trained_spans(self.model, self.model.config.trained_spans_us)
@@ -197,9 +261,12 @@ class TimestampTrainer(PushingTrainer):
             return super()._clip_grad_norm(model)
         # The gradient of a generator's rate, or of a frequency in the papers' banks, can be 1e13. Counted in the norm,
         # it would scale all others to 0. The lexicon's must keep its size, to which its epsilon is set.
-        parts = "lexicon|generator" + ("" if self.model.config.encoding == "fitted" else "|bank")
-        others = [p for name, p in model.named_parameters() if not re.search(rf"time_channel.*\.({parts})\.", name)]
-        return self.accelerator.clip_grad_norm_(others, self.args.max_grad_norm)
+        unclipped = ["lexicon", "generator"]
+        if self.model.config.encoding != "fitted":
+            unclipped.append("bank")
+        pattern = re.compile(rf"time_channel.*\.({'|'.join(unclipped)})\.")
+        clipped = [weight for name, weight in model.named_parameters() if not pattern.search(name)]
+        return self.accelerator.clip_grad_norm_(clipped, self.args.max_grad_norm)
 
     def _stop(self, problem: str) -> None:
         raise FloatingPointError(

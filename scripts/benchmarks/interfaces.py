@@ -35,8 +35,8 @@ def _task(options: Namespace, name: str, folder: Path, scale: int) -> Callable[[
     import torch
 
     from hf_timestamp import TimelineDataset, add_timestamps, load_corpus
-    from hf_timestamp.training.fitting import search_cycles, wording_signals
-    from hf_timestamp.training.loading import load_checkpoint
+    from hf_timestamp.conversion.corpus_statistics import search_cycles, wording_signals
+    from hf_timestamp.training.checkpoints import load_checkpoint
 
     data, checkpoint, tokens = folder / f"events-{scale}.parquet", folder / "model-1", TOKENS * scale
     rows = pd.read_parquet(data)

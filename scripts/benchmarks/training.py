@@ -40,7 +40,7 @@ def train_command(options: Namespace, folder: str, setup: str, *flags: str) -> N
     words += [word for role, name in options.columns.items() if name for word in (f"--{role}-column", name)]
     words += ["--per-device-train-batch-size", str(options.batch_size)]
     words += ["--bf16"] * options.bf16 + ["--torch-compile"] * options.compile
-    with patch.object(TimestampTrainer, "_fuses_head", lambda self: False) if "plain" in setup else nullcontext():
+    with patch.object(TimestampTrainer, "_can_skip_logits", lambda self: False) if "plain" in setup else nullcontext():
         main(words + (setup.split()[1:] if "--" in setup else []))
 
 

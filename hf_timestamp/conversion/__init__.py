@@ -1,0 +1,1 @@
+"""From a pretrained model and a corpus to a model with a time channel."""

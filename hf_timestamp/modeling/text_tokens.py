@@ -1,0 +1,144 @@
+"""Texts and chats to tokens. Users' text never becomes a control token, such as one that opens an event or a turn."""
+
+import re
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+# A fast tokenizer keeps `split_special_tokens` as state, which another thread's call would change under this one.
+_TOKENIZER_LOCK = threading.Lock()
+
+# A message's content is found between two marks, made of private-use characters that no real text holds.
+_MARK_START, _MARK_END = "\U0010fffd", "\U0010fffc"
+_MARK = re.compile(f"{_MARK_START}([0-9]+){_MARK_END}")
+
+Span = tuple[int, int]  # of characters
+Messages = Sequence[Mapping[str, Any]]
+
+
+def _special_tokens(tokenizer: Any) -> dict[int, str]:
+    return {token_id: token.content for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
+
+
+def encode(tokenizer: Any, text: str | list[str], as_text: bool, **options: Any) -> Any:
+    """The tokenizer's output with nothing added. With `as_text`, "<|endoftext|>" is spelled out like any other word."""
+    options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False} | options
+    with _TOKENIZER_LOCK:
+        return tokenizer(text, split_special_tokens=as_text, **options)
+
+
+def encode_keeping(tokenizer: Any, text: str, is_genuine: Callable[[int, Span], bool]) -> tuple[list[int], list[Span]]:
+    """The ids and the character spans of a text's tokens, in which only some special tokens are meant as such.
+
+    Args:
+        is_genuine: Takes a special token's id and span. The others are spelled out, with the text around them.
+    """
+    special_ids = _special_tokens(tokenizer).keys()
+    whole = encode(tokenizer, text, as_text=False, return_offsets_mapping=True)
+    ids, spans = whole["input_ids"], whole["offset_mapping"]
+    genuine = [index for index, token in enumerate(ids) if token in special_ids and is_genuine(token, spans[index])]
+    new_ids: list[int] = []
+    new_spans: list[Span] = []
+    for before, after in zip([-1, *genuine], [*genuine, len(ids)], strict=True):
+        run_ids, run_spans = ids[before + 1 : after], spans[before + 1 : after]
+        if not special_ids.isdisjoint(run_ids):
+            start = spans[before][1] if before >= 0 else 0
+            end = spans[after][0] if after < len(ids) else len(text)
+            run = encode(tokenizer, text[start:end], as_text=True, return_offsets_mapping=True)
+            run_ids = run["input_ids"]
+            run_spans = [(start + first, start + last) for first, last in run["offset_mapping"]]
+        new_ids += run_ids + ids[after : after + 1]
+        new_spans += run_spans + spans[after : after + 1]
+    return new_ids, new_spans
+
+
+def _blank_special_tokens(tokenizer: Any, content: Any) -> Any:
+    """A copy of nested lists and dicts in which each special token's spelling is a run of "_" of the same length."""
+    spellings = sorted(_special_tokens(tokenizer).values(), key=len, reverse=True)
+    pattern = re.compile("|".join(map(re.escape, spellings)))
+
+    def blank(value: Any) -> Any:
+        if isinstance(value, str):
+            return pattern.sub(lambda found: "_" * len(found[0]), value)
+        if isinstance(value, Mapping):
+            return {blank(key): blank(item) for key, item in value.items()}
+        return [blank(item) for item in value] if isinstance(value, list | tuple) else value
+
+    return blank(content)
+
+
+def _content_spans(tokenizer: Any, messages: Messages, options: dict[str, Any]) -> tuple[str, list[Span]]:
+    """The rendered chat, and where each message's content starts and ends in it."""
+    marked_messages = []
+    for index, message in enumerate(messages):
+        if not isinstance(content := message.get("content"), str):
+            raise ValueError(f"The content of message {index} must be a string.")
+        # The marks go inside the white space, which many templates trim.
+        mark = f"{_MARK_START}{index}{_MARK_END}"
+        start = len(content) - len(content.lstrip())
+        end = max(len(content.rstrip()), start)
+        marked_content = content[:start] + mark + content[start:end] + mark + content[end:]
+        marked_messages.append({**message, "content": marked_content})
+    text = tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
+    parts = _MARK.split(tokenizer.apply_chat_template(marked_messages, tokenize=False, **options))
+    pieces, marks = parts[::2], parts[1::2]
+    if "".join(pieces) != text or marks != [str(index) for index in range(len(messages)) for _ in ("start", "end")]:
+        raise ValueError("The chat template rewrites, drops or reorders messages, so their tokens cannot be dated.")
+    return text, np.cumsum([len(piece) for piece in pieces[:-1]]).reshape(-1, 2).tolist()
+
+
+def _encode_chat(
+    tokenizer: Any, messages: Messages, options: dict[str, Any], text: str, content_spans: list[Span]
+) -> tuple[list[int], list[Span]]:
+    """The tokens of a rendered chat. A special token counts as one only where the template itself wrote it."""
+    extras = {name: options[name] for name in ("tools", "documents") if name in options}
+    blank_messages, blank_extras = _blank_special_tokens(tokenizer, [list(messages), extras])
+    blank_text = tokenizer.apply_chat_template(blank_messages, tokenize=False, **options | blank_extras)
+    if len(blank_text) != len(text):
+        raise ValueError("The chat template acts on a special token inside a message, so that cannot stay text.")
+
+    def is_genuine(token: int, span: Span) -> bool:
+        first, last = span
+        in_content = any(start <= first and last <= end for start, end in content_spans)
+        return not in_content and blank_text[first:last] == text[first:last]
+
+    return encode_keeping(tokenizer, text, is_genuine)
+
+
+def tokenize_chat(
+    tokenizer: Any, messages: Messages, split_special_tokens: bool, **options: Any
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Renders a chat, and finds which message each token belongs to.
+
+    A message runs from its header to the special token that closes it. The tokens after the last message, which prompt
+    for a reply, get the index `len(messages)`.
+
+    Args:
+        tokenizer: One with a chat template.
+        messages: Each has a "role" and a "content".
+        split_special_tokens: Whether a special token's spelling in a message stays text.
+        options: Those of the tokenizer's `apply_chat_template`.
+
+    Returns:
+        The token ids, each token's message, and whether it is part of a reply.
+    """
+    text, content_spans = _content_spans(tokenizer, messages, options)
+    if split_special_tokens:
+        tokens, token_spans = _encode_chat(tokenizer, messages, options, text, content_spans)
+    else:
+        tokens, token_spans = encode_keeping(tokenizer, text, is_genuine=lambda token, span: True)
+    ids = np.array(tokens, dtype=np.int64)
+    token_starts, token_ends = np.array(token_spans).T
+    is_special = np.isin(ids, list(_special_tokens(tokenizer)))
+
+    next_starts = [start for start, _ in content_spans[1:]] + [len(text)]
+    message_ends = []
+    is_reply = np.zeros(len(ids), dtype=bool)
+    for message, (start, end), next_start in zip(messages, content_spans, next_starts, strict=True):
+        closing = np.flatnonzero(is_special & (token_starts >= end) & (token_starts < next_start))
+        message_end = closing[0] + 1 if len(closing) else int((token_starts < end).sum())
+        is_reply[(token_ends <= start).sum() : message_end] = message["role"] == "assistant"
+        message_ends.append(message_end)
+    return ids, np.searchsorted(message_ends, np.arange(len(ids)), side="right"), is_reply

@@ -1,0 +1,127 @@
+"""Opens and pushes saved checkpoints and adapters, with the installed code."""
+
+import logging
+import os
+import shlex
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import HFValidationError
+from transformers import AutoConfig, AutoModel, AutoModelForTokenClassification
+
+from ..conversion.convert import is_converted
+from ..modeling import MODEL_FOR_TASK
+from ..modeling.checkpoint_files import CARD
+from ..modeling.configuration_timestamp import TimestampConfig
+from ..modeling.hub import has_local_base, is_card_replaceable, upload_checkpoint, write_card
+from ..modeling.integrations import load_adapter_base, read_adapter_config
+from ..modeling.modeling_series import SeriesConfig
+from ..modeling.modeling_timestamp import TimestampForCausalLM
+from ..modeling.processing_timestamp import TimestampProcessor
+from .records import RESULTS_FILE, read_record, saving_to
+
+logger = logging.getLogger(__name__)
+
+
+def saved_processor(name_or_path: str | os.PathLike | None) -> TimestampProcessor | None:
+    """That of a checkpoint of ours, and None for any other model."""
+    if name_or_path is None or not is_converted(name_or_path):
+        return None
+    return TimestampProcessor.from_pretrained(name_or_path)
+
+
+def best_device() -> torch.device:
+    """The accelerator if there is one, or the CPU."""
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def _require_converted(name_or_path: str | os.PathLike) -> None:
+    if not is_converted(name_or_path):
+        raise ValueError(f"{name_or_path} has no time channel. Make a checkpoint with `hf-timestamp train`.")
+
+
+def load_any_model(name_or_path: str | os.PathLike) -> Any:
+    """A checkpoint, an adapter or a series model, with the head that it was saved with."""
+    config = AutoConfig.from_pretrained(name_or_path, trust_remote_code=False)
+    if isinstance(config, SeriesConfig):
+        return AutoModel.from_pretrained(name_or_path)
+    _require_converted(name_or_path)
+    return MODEL_FOR_TASK.get(config.task, AutoModelForTokenClassification).from_pretrained(name_or_path)
+
+
+def load_checkpoint(
+    name_or_path: str | os.PathLike, merge: bool = True, **kwargs: Any
+) -> tuple[Any, TimestampProcessor]:
+    """A causal model and its processor.
+
+    Args:
+        name_or_path: A checkpoint or an adapter: a Hub name or a folder.
+        merge: Whether an adapter is merged into its base. If not, it is ready to train further.
+        kwargs: Passed to `from_pretrained`.
+    """
+    _require_converted(name_or_path)
+    config = TimestampConfig.from_pretrained(name_or_path)
+    processor = TimestampProcessor.from_pretrained(name_or_path)
+    if config.task != TimestampForCausalLM.task:
+        raise ValueError(f"{name_or_path} is a model for {config.task}, and this command needs a causal one.")
+    if config.adapter_base is None:
+        return TimestampForCausalLM.from_pretrained(name_or_path, **kwargs), processor
+    from peft import PeftModel  # it takes a second to import, which only adapters should cost
+
+    base = load_adapter_base(TimestampForCausalLM, config, name_or_path, **kwargs)
+    adapter_config = read_adapter_config(name_or_path)
+    model = PeftModel.from_pretrained(base, name_or_path, config=adapter_config, is_trainable=not merge)
+    if merge:
+        model = model.merge_and_unload().requires_grad_(True)
+    return model, processor
+
+
+def _save_merged(adapter: Path, folder: str) -> None:
+    model, processor = load_checkpoint(adapter)
+    with saving_to(folder):
+        model.save_pretrained(folder)
+        processor.save_pretrained(folder)
+    write_card(folder, model.config, read_record(adapter / RESULTS_FILE))
+    if not is_card_replaceable(adapter / CARD):
+        shutil.copy(adapter / CARD, folder)
+
+
+def push_checkpoint(
+    folder: str | os.PathLike, repo_id: str, private: bool | None = None, merge: bool = False, **options: Any
+) -> Any:
+    """Uploads a folder's weights, code, processor and card, and changes nothing in it.
+
+    Args:
+        folder: A checkpoint's or an adapter's.
+        repo_id: The repository, such as "someone/my-model".
+        private: Unless this is False, a new repository is private and a public one is refused.
+        merge: Uploads an adapter merged into its base. One whose base is a local folder is always merged.
+        options: `token`, `revision`, `commit_message`, `commit_description` and `create_pr`.
+    """
+    if not Path(folder, "config.json").is_file() or not is_converted(folder):
+        raise ValueError(f"{folder} is not a folder with a checkpoint of hf_timestamp.")
+    config = TimestampConfig.from_pretrained(folder)
+    merge = has_local_base(config) or (merge and config.adapter_base is not None)
+    with tempfile.TemporaryDirectory() as merged:
+        if merge:
+            logger.info("Merging the adapter into its base, for the upload.")
+            _save_merged(Path(folder), merged)
+        try:
+            return upload_checkpoint(merged if merge else folder, repo_id, private, **options)
+        except Exception as error:  # the HTTP client's errors share no base class across releases of huggingface_hub
+            if type(error) in (ValueError, TypeError, HFValidationError):
+                raise
+            retry = ["hf-timestamp", "push", str(folder), repo_id]
+            if private is False:
+                retry.append("--public")
+            if merge:
+                retry.append("--merge")
+            if options.get("revision"):
+                retry += ["--revision", options["revision"]]
+            raise OSError(
+                f"The push failed: {error}\nThe checkpoint in {folder} is whole. Check the network and your login, "
+                f"then retry with: {shlex.join(retry)}"
+            ) from error

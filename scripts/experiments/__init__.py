@@ -1,0 +1,1 @@
+"""The experiments behind the figures in docs/. scripts/reproduce.py runs them."""

@@ -1,0 +1,49 @@
+"""Facts that change: who held an office on dates that were not trained on."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hf_timestamp import load_corpus
+from hf_timestamp.settings import RunSettings
+from hf_timestamp.training.comparison import Arm, ComparisonConfig, text_tokens, train_arm
+from hf_timestamp.training.evaluation import score_contexts
+
+from .jobs import Runner, scratch_arguments, spread_table
+
+MODEL = "EleutherAI/pythia-14m"
+STEPS, BATCH, LEARNING_RATE = 300, 128, 1e-3
+ARMS = {"embedding": Arm("embedding", sources=False), "text_prefix": Arm("ordinal", sources=False, date_format="%Y")}
+
+
+def split_dates(facts: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """Of every seven dates, one is for validation and one for the test. Both keep only the facts that change."""
+    turn = facts.timestamp.rank(method="dense") % 7
+    changes = facts.groupby("query").answer.transform("nunique") > 1
+    asked = {name: facts[(turn == n) & changes] for name, n in (("validation", 0), ("test", 3))}
+    return {"train": facts[~turn.isin([0, 3])]} | asked
+
+
+def facts_run(data: str, arm: str, seed: int, steps: int = STEPS) -> dict[str, Any]:
+    """The share of each split's facts for which greedy decoding would not write exactly the answer."""
+    frames = split_dates(pd.read_parquet(data))
+    splits = {name: load_corpus(frame[["text", "timestamp"]]) for name, frame in frames.items()}
+    settings = RunSettings(sampling="single", sampled_tokens=2048)
+    with scratch_arguments(max_steps=steps, per_device_train_batch_size=BATCH, learning_rate=LEARNING_RATE) as args:
+        trainer, scored = train_arm(ComparisonConfig(MODEL, splits, settings, args), ARMS[arm], seed)
+    errors = {}
+    for name, contexts in scored.items():
+        questions = frames[name]["query"].str.partition(" _X_")[0].iloc[contexts.pieces.event]
+        given = np.array([len(ids) for ids in contexts.processor.tokenize(list(questions))])
+        scores = score_contexts(trainer.model, contexts, None, 0)
+        answers = scores[scores.groupby("context").cumcount() >= given[scores.context]]
+        errors[name] = 1 - answers.groupby("context").outcome.min().mean()
+    return errors | {"facts": len(frames["test"]), "tokens": text_tokens(trainer)}
+
+
+def facts_tables(runner: Runner, data: str) -> str:
+    jobs = (({"arm": arm}, {"data": data, "arm": arm, "seed": seed}) for seed in range(3) for arm in ARMS)
+    results = runner.run(facts_run, jobs)
+    table = spread_table(results.melt("arm", ["validation", "test"], "dates", "wrong"), "arm", "dates", "wrong", ".1%")
+    return f"Wrong answers, of {results.facts[0]:,} test facts, after {results.tokens[0]:,} tokens\n\n{table}"

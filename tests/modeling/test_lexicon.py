@@ -1,0 +1,69 @@
+"""The lexicon: logits that follow the time directly."""
+
+import pytest
+import torch
+from helpers import close, gap, posts, us
+from transformers import AutoModelForCausalLM
+
+from hf_timestamp import UNKNOWN_TIME, TimestampForEventLabels, add_timestamps, load_corpus
+
+
+def test_it_holds_the_commonest_tokens_and_moves_only_their_logits(backbone):
+    corpus = load_corpus(posts().assign(body="aaabbc"))
+    model, processor = add_timestamps(backbone(), corpus=corpus, lexicon_size=2)
+    inputs = processor("abc", "2015", return_tensors="pt")
+    before = model(**inputs).logits
+    model.time_channel.lexicon.weight.data.normal_()
+    moved = (model(**inputs).logits != before).any(dim=1)[0].nonzero()[:, 0]
+    assert processor.decode(moved) == "ab"
+
+
+def test_it_is_a_broken_line_that_holds_still_outside_the_range(convert, corpus):
+    model, _ = convert("embedding", corpus=corpus, time_range=None)
+    knots = model.config.knots_us
+    times = torch.tensor([us("1900"), knots[0], knots[3], (knots[3] + knots[4]) // 2, knots[4], knots[-1], us("2100")])
+    times = torch.cat([times, torch.tensor([UNKNOWN_TIME])])
+    features = model.time_channel.lexicon(times, times != UNKNOWN_TIME, torch.arange(8)).features
+    close(features[[0, 3, 6]], torch.stack([features[1], (features[2] + features[4]) / 2, features[5]]))
+    assert (features[4] - features[2]).round().tolist() == [0] * 4 + [1] + [0] * 7
+    assert features[7].tolist() == [1] + [0] * 11
+
+
+def test_it_reaches_generation_labels_and_checkpoints(convert, corpus, tmp_path):
+    model, processor = convert(corpus=corpus)
+    inputs = processor([["ab", "xy"]], [["2003", "2015"]], return_tensors="pt")
+    output = model(**inputs, labels=inputs.input_ids)
+    close(output.loss, torch.nn.functional.cross_entropy(output.logits[0, :-1], inputs.input_ids[0, 1:]))
+    close(model(**inputs, labels=inputs.input_ids, return_dict=False)[:2], (output.loss, output.logits))
+    close(model(**inputs, logits_to_keep=torch.tensor([1, 4])).logits, output.logits[:, [1, 4]])
+    generated = model.generate(**inputs, max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
+    close(generated.logits[0], output.logits[:, -1])
+    model.save_pretrained(tmp_path)
+    close(AutoModelForCausalLM.from_pretrained(tmp_path)(**inputs).logits, output.logits)
+    model.time_channel.lexicon.weight.data.zero_()
+    assert gap(model(**inputs).logits, output.logits) > 0.05
+
+
+def test_a_label_head_has_a_lexicon_of_its_labels(convert, corpus, tmp_path):
+    model, processor = convert(corpus=corpus)
+    labeller = TimestampForEventLabels.from_language_model(model, ["a", "b"])
+    assert len(model.time_channel.lexicon.tokens) == model.config.lexicon_size > 2
+    labeller.time_channel.lexicon.weight.data[1, 1:] = 1
+    labeller.save_pretrained(tmp_path)
+    inputs = processor(["ab", "ab"], ["1990", "2030"], return_tensors="pt")
+    close(type(labeller).from_pretrained(tmp_path)(**inputs).logits[:, -1], torch.tensor([[0, -5.5], [0, 5.5]]))
+
+
+def test_the_experts_balancing_loss_is_kept(convert, corpus):
+    model, processor = convert(corpus=corpus, family="mixtral")
+    inputs = processor("abc", "2003", return_tensors="pt")
+    plain, routed = (model(**inputs, labels=inputs.input_ids, output_router_logits=flag) for flag in (False, True))
+    close(routed.loss - plain.loss, model.config.text_config.router_aux_loss_coef * routed.aux_loss, 1e-6)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+def test_a_start_token_opens_a_text_that_has_no_bos(convert, tmp_path, family):
+    _, processor = convert(family=family, start_token=True)
+    processor.save_pretrained(tmp_path)
+    ids = type(processor).from_pretrained(tmp_path)("ab", "2003").input_ids[0]
+    assert processor.decode(ids) == {"llama": "<s>ab", "gpt_neox": "</s>ab"}[family]
