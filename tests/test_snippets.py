@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from benchmarks import billion, interfaces, losses, training
-from experiments import backtest, facts, jobs, receipt, text, trust, uneven
+from experiments import backtest, facts, forecast, jobs, receipt, text, trust, uneven
 from helpers import CHAT_TEMPLATE, ROOT, SIZES, launch_two, posts, save_backbone, save_encoder
 from transformers import AutoTokenizer
 
@@ -107,6 +107,11 @@ def workplace(stand_ins, tmp_path, monkeypatch):
     monkeypatch.setattr(jobs, "Runner", QuickRunner)
     monkeypatch.setattr(facts, "BATCH", 4)
     monkeypatch.setattr(text, "WORDS", ("m", "e"))  # one token each
+    monkeypatch.setattr(forecast, "TASKS", forecast.TASKS[-3:])  # one of each signal
+    monkeypatch.setattr(forecast, "CONTEXTS", {"random": forecast.CONTEXTS["random"]})
+    for module in (forecast, trust):
+        monkeypatch.setattr(module, "LEARNING_RATES", module.LEARNING_RATES[:1])
+    monkeypatch.setattr(trust, "trust_table", partial(trust.trust_table, rows=500))
     monkeypatch.setattr(trust, "trust_run", partial(trust.trust_run, steps=2))
     monkeypatch.setattr(backtest, "WINDOW", "2 years")
     monkeypatch.setattr(receipt, "QUESTIONS", 4)

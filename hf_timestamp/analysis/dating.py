@@ -25,6 +25,7 @@ COARSE_STRIDE = 8
 REFINED_PEAKS = 4
 TRIED_TIMES = 4099  # a prime, so that the tries fall in step with no cycle
 EVEN_SHARE = 0.02  # of the prior, so that no date is impossible
+FULL_WEIGHT_TOKENS = 64
 TRIED_TEMPERATURES = np.geomspace(1 / 8, 64, 109)
 
 
@@ -164,11 +165,21 @@ def _check(level: float = 0.5, temperature: float = 1.0) -> None:
         raise ValueError(f"The temperature is {temperature}; it must be above 0.")
 
 
+def discount_length(log_likelihoods: Any, num_tokens: int) -> np.ndarray:
+    """Beyond `FULL_WEIGHT_TOKENS`, a text's evidence grows as the root of its length.
+
+    A text that seems a little late in one sentence seems so in the next, so its tokens are far from independent.
+    """
+    return np.asarray(log_likelihoods) / max(num_tokens / FULL_WEIGHT_TOKENS, 1) ** 0.5
+
+
 def _curve(
     model: Any, passage: Passage, source_id: int, candidates: CandidateDates, wording: NgramCounts | None
 ) -> np.ndarray:
     curve = candidates.search(partial(passage.scores, model, source_ids=source_id))
-    return curve if wording is None else wording.sharpen(curve, passage.tokens, candidates.times)
+    if wording is not None:
+        curve = wording.sharpen(curve, passage.tokens, candidates.times)
+    return discount_length(curve, len(passage.tokens))
 
 
 def guesses(candidates: CandidateDates, curves: Any, temperature: float, level: float) -> np.ndarray:

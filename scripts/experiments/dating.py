@@ -11,7 +11,7 @@ from sklearn.linear_model import Ridge
 from transformers import AutoTokenizer
 
 from hf_timestamp import TimestampConfig, TimestampProcessor, count_wording, load_corpus
-from hf_timestamp.analysis.dating import CandidateDates, coverage, fit_temperature, guesses
+from hf_timestamp.analysis.dating import CandidateDates, coverage, discount_length, fit_temperature, guesses
 from hf_timestamp.analysis.passages import Passage
 from hf_timestamp.conversion.corpus_statistics import fit_quantiles
 from hf_timestamp.data.timelines import date_line
@@ -113,10 +113,12 @@ def dating_tables(runner: Runner) -> str:
     processor = TimestampProcessor(AutoTokenizer.from_pretrained(MODEL))
     wording = count_wording(load_corpus(train), processor)
     flat = {name: np.zeros_like(curves) for name, curves in methods["embedding"].items()}
+    tokens = {name: processor.tokenize(list(part.text)) for name, part in held.items()}
     for title, curves in ({f"{arm} with counts": methods[arm] for arm in ARMS} | {"counts alone": flat}).items():
-        pairs = {name: zip(curves[name], processor.tokenize(list(held[name].text)), strict=True) for name in held}
+        pairs = {name: zip(curves[name], tokens[name], strict=True) for name in held}
         methods[title] = {name: [wording.sharpen(*pair, candidates.times) for pair in pairs[name]] for name in held}
-    for method, curves in methods.items():
+    for method, raw in methods.items():
+        curves = {name: list(map(discount_length, raw[name], map(len, tokens[name]))) for name in held}
         temperature = fit_temperature(candidates, curves["validation"], truth["validation"], DATING_LEVEL)
         temperature = DATING_TEMPERATURE if method.startswith("embedding") else temperature  # ours as it is shipped
         bounds = guesses(candidates, curves["test"], temperature, DATING_LEVEL)

@@ -26,7 +26,7 @@ def split_dates(facts: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 
 def facts_run(data: str, arm: str, seed: int, steps: int = STEPS) -> dict[str, Any]:
-    """The share of each split's facts for which greedy decoding would not write exactly the answer."""
+    """The share of each split's facts for which greedy decoding would not write exactly the answer, and its loss."""
     frames = split_dates(pd.read_parquet(data))
     splits = {name: load_corpus(frame[["text", "timestamp"]]) for name, frame in frames.items()}
     settings = RunSettings(sampling="single", sampled_tokens=2048)
@@ -39,6 +39,7 @@ def facts_run(data: str, arm: str, seed: int, steps: int = STEPS) -> dict[str, A
         scores = score_contexts(trainer.model, contexts, None, 0)
         answers = scores[scores.groupby("context").cumcount() >= given[scores.context]]
         errors[name] = 1 - answers.groupby("context").outcome.min().mean()
+        errors[f"{name} loss"] = answers.loss.mean()
     return errors | {"facts": len(frames["test"]), "tokens": text_tokens(trainer)}
 
 

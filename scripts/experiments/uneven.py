@@ -1,24 +1,30 @@
 """Dates commit messages from a corpus whose early years are nearly empty."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from hf_timestamp import add_timestamps, count_wording, date_text, load_corpus, split_corpus
-from hf_timestamp.settings import RunSettings
+from hf_timestamp import add_timestamps, count_wording, load_corpus, split_corpus
+from hf_timestamp.analysis.dating import CandidateDates, coverage, discount_length, guesses
+from hf_timestamp.analysis.passages import Passage
+from hf_timestamp.data.store import corpus_times
+from hf_timestamp.modeling.configuration_timestamp import UNKNOWN_SOURCE
+from hf_timestamp.settings import DATING_LEVEL, DATING_TEMPERATURE, RunSettings
 from hf_timestamp.training.finetune import finetune
 
+from .dating import YEAR_US
 from .jobs import Runner, scratch_arguments, spread_table
 
 MODEL = "EleutherAI/pythia-14m"
 THIN_BEFORE, KEPT_SHARE = "2018", 0.005
-STEPS, TEXTS, YEAR = 200, 100, pd.Timedelta(days=365.2425)
+STEPS, TEXTS = 200, 100
 
 
-def _errors(guesses: Any, truth: pd.Series) -> dict[str, float]:
-    years = (guesses - truth).abs() / YEAR
-    return {"median error": years.median(), "mean error": years.mean()}
+def _errors(best_us: Any, truth_us: np.ndarray) -> dict[str, float]:
+    years = np.abs(best_us - truth_us) / YEAR_US
+    return {"median error": np.median(years), "mean error": years.mean()}
 
 
 def uneven_run(data: str, seed: int, split: str = "test", steps: int = STEPS) -> dict[str, Any]:
@@ -35,12 +41,21 @@ def uneven_run(data: str, seed: int, split: str = "test", steps: int = STEPS) ->
     with scratch_arguments(max_steps=steps, learning_rate=2e-4, seed=seed) as args:
         models["trained"] = finetune(MODEL, train, settings, args)[:2]
 
-    results = {"the middle event": _errors(train.to_pandas().timestamp.median(), asked.timestamp)}
+    truth = asked.timestamp.astype("int64").to_numpy()
+    results = {"the middle event": _errors(np.median(corpus_times(train)), truth)}
     for name, (model, processor) in models.items():
-        for label, wording in ((name, None), (f"{name}, with counts", count_wording(train, processor))):
-            found = pd.DataFrame(vars(date_text(model, processor, text, wording=wording)) for text in asked.text)
-            covered = asked.timestamp.between(found.low, found.high).mean()
-            results[label] = _errors(found.best, asked.timestamp) | {"covered": covered}
+        # What `date_text` does, but with one pass of the model for both ways.
+        candidates, wording = CandidateDates.for_model(model.config), count_wording(train, processor)
+        curves: dict[str, list[np.ndarray]] = {name: [], f"{name}, with counts": []}
+        for text in asked.text:
+            passage = Passage.from_text(model, processor, text)
+            alone = candidates.search(partial(passage.scores, model, source_ids=UNKNOWN_SOURCE))
+            with_counts = wording.sharpen(alone, passage.tokens, candidates.times)
+            for found, curve in zip(curves.values(), (alone, with_counts), strict=True):
+                found.append(discount_length(curve, len(passage.tokens)))
+        for label, found in curves.items():
+            bounds = guesses(candidates, found, DATING_TEMPERATURE, DATING_LEVEL)
+            results[label] = _errors(bounds[:, 1], truth) | {"covered": coverage(bounds, truth)}
     return {"methods": results}
 
 

@@ -70,6 +70,14 @@ def test_probabilities_are_those_of_one_call_at_a_time(convert, mode):
     assert history.iloc[7] == pytest.approx(likelihood(model, processor, "some text", history.index[7], skip=4), 1e-5)
 
 
+def test_a_long_texts_evidence_grows_as_the_root_of_its_length(convert):
+    model, processor = convert("embedding", "gpt_neox", start_token=True)
+    text = "some text, 16 b." * 16  # four times as many tokens as count in full
+    found = date_text(model, processor, text, temperature=8).probabilities.iloc[[0, 32, 128]]
+    expected = np.array([likelihood(model, processor, text, time) for time in found.index])
+    close(np.diff(np.log(found.to_numpy())), np.diff(expected) / 8 / 2, 1e-3)
+
+
 def test_every_token_of_a_long_text_counts(convert):
     model, processor = convert("embedding", "gpt_neox")  # no BOS token, and 600 tokens are two windows
     text = "ab" * 299

@@ -134,8 +134,9 @@ def test_train_finds_a_cycle_and_uses_it_in_the_future_and_inspect_shows_it(back
 
     main(["inspect", run, "--json", "--plot", str(tmp_path / "plot.png")])
     report = json.loads(capsys.readouterr().out)
-    strongest, second = report["periods"][:2]
-    assert strongest["kind"] == "found" and strongest["strength"] > 1.5 * second["strength"]
+    strongest, drifts = report["periods"][0], [period for period in report["periods"] if period["kind"] == "drift"]
+    drift_strength = sum(period["strength"] for period in drifts if period["pathway"] == "embedding")
+    assert strongest["kind"] == "found" and strongest["strength"] > max(0.4, 4 * drift_strength)
     assert report["periods"][0]["seconds"] == pytest.approx(11 * 86_400, rel=0.01)
     assert 0 < report["gate_periodic"] < 1 and report["lambda"] != 1
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
