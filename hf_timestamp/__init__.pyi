@@ -27,11 +27,11 @@ from .modeling.modeling_series import TrustTransformer as TrustTransformer
 from .modeling.modeling_timestamp import TimestampForCausalLM as TimestampForCausalLM
 from .modeling.pipeline_timestamp import TimestampPipeline as TimestampPipeline
 from .modeling.processing_timestamp import TimestampProcessor as TimestampProcessor
-from .series.forecasting import fit_forecaster as fit_forecaster
-from .series.forecasting import forecast as forecast
-from .series.trust import combine_sources as combine_sources
-from .series.trust import fit_trust as fit_trust
-from .series.trust import source_weights as source_weights
+from .series import combine_sources as combine_sources
+from .series import fit_forecaster as fit_forecaster
+from .series import fit_trust as fit_trust
+from .series import forecast as forecast
+from .series import source_weights as source_weights
 from .training.checkpoints import push_checkpoint as push_checkpoint
 from .training.evaluation import evaluate as evaluate
 from .training.trainer import TimestampTrainer as TimestampTrainer

@@ -18,7 +18,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from hf_timestamp import TimestampConfig
 from hf_timestamp.conversion.backbone_checks import perturbed
 from hf_timestamp.conversion.convert import wrap_backbone
-from hf_timestamp.training.records import read_record, write_record
+from hf_timestamp.training.output_folder import read_record, write_record
 
 MODES = ("embedding", "rotation")
 RANGE_US, LENGTH, PADDING = 10**15, 12, 3

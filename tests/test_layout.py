@@ -25,7 +25,7 @@ def relative_imports(path, level):
     return {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.level == level and node.module}
 
 
-@pytest.mark.parametrize("layer", [layer for layer in LAYERS if layer != "settings"])
+@pytest.mark.parametrize("layer", [layer for layer in LAYERS if (PACKAGE / layer).is_dir()])
 def test_imports_point_one_way(layer):
     paths = list((PACKAGE / layer).glob("*.py"))
     other_layers = {module.partition(".")[0] for path in paths for module in relative_imports(path, level=2)}

@@ -7,8 +7,7 @@ from pathlib import Path
 from ..analysis.report import comparison_report, comparison_tables
 from ..settings import COMPARE_SEEDS, COMPARE_TRAINING, PREFIX_FORMATS
 from ..training.comparison import ComparisonConfig, ComparisonRuns, compare, comparison_splits, plan_arms
-from ..training.output_folder import locked
-from ..training.records import RESULTS_FILE, write_record
+from ..training.output_folder import RESULTS_FILE, locked, write_record
 from .common import read_corpus
 from .train import read_settings, read_training_arguments
 

@@ -12,9 +12,8 @@ from ..modeling.modeling_timestamp import TimestampForCausalLM
 from ..modeling.processing_timestamp import TimestampProcessor
 from ..settings import LORA_LEARNING_RATE, RunSettings, flag_fields
 from ..training.checkpoints import saved_processor
-from ..training.finetune import finetune
+from ..training.finetune import finetune, training_defaults
 from ..training.output_folder import check_folder
-from ..training.run_setup import training_defaults
 from .common import given_flags, print_scores, read_corpus
 
 

@@ -18,10 +18,9 @@ from ..modeling.configuration_timestamp import IGNORE_INDEX, UNKNOWN_TIME
 from ..modeling.processing_timestamp import MAX_EVENT_CHARACTERS, as_name
 from ..modeling.time_parsing import TimeError, TimeFormat, format_time, parse_times, read_fields, read_time_column
 from ..settings import FILE_ENCODING
-from .files import open_tables
 from .outliers import find_placeholders
 from .store import READING_NOTE, TIME_TYPE, Store, corpus_times, open_store
-from .tables import Table, Values
+from .tables import Table, Values, open_tables
 
 logger = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from ..modeling.integrations import load_adapter_base, read_adapter_config
 from ..modeling.modeling_series import SeriesConfig
 from ..modeling.modeling_timestamp import TimestampForCausalLM
 from ..modeling.processing_timestamp import TimestampProcessor
-from .records import RESULTS_FILE, read_record, saving_to
+from .output_folder import RESULTS_FILE, read_record, saving_to
 
 logger = logging.getLogger(__name__)
 

@@ -29,9 +29,9 @@ from ..modeling.processing_timestamp import TimestampProcessor
 from ..modeling.time_parsing import format_time
 from ..settings import SPLIT_FRACTION, RunSettings
 from .evaluation import fit_context_length, score_contexts, scored_sampling
+from .finetune import build_trainer, choose_trainable, convert_causal_model, training_context_options
 from .metrics import calibration_error, label_metrics, paired_difference
-from .records import cached_record_path, read_record, write_record
-from .run_setup import build_trainer, choose_trainable, convert_causal_model, training_context_options
+from .output_folder import cached_record_path, read_record, write_record
 from .trainer import TimestampTrainer
 
 logger = logging.getLogger(__name__)

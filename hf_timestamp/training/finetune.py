@@ -1,4 +1,4 @@
-"""The whole job: split a corpus, convert a model, train it, save it and score it."""
+"""One run: split a corpus, convert a model, train it, save it and score it. A comparison shares its set-up."""
 
 import copy
 import logging
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import torch
 from transformers import TrainerCallback, TrainingArguments, set_seed
 
-from ..conversion.convert import is_converted
+from ..conversion.convert import add_timestamps, is_converted
 from ..conversion.extend import extend_timestamps
 from ..conversion.trained_times import trained_spans
 from ..data.corpus import describe_corpus
@@ -23,12 +23,14 @@ from ..modeling.configuration_timestamp import TimestampConfig
 from ..modeling.hub import Scores, write_card
 from ..modeling.modeling_timestamp import TimestampForCausalLM
 from ..modeling.processing_timestamp import TimestampProcessor
-from ..settings import SCORED_TOKENS, SPLIT_FRACTION, RunSettings
+from ..settings import SCORED_TOKENS, SPLIT_FRACTION, TRAINING_DEFAULTS, RunSettings
 from .checkpoints import load_checkpoint
-from .evaluation import evaluate
+from .evaluation import evaluate, fit_context_length
 from .output_folder import (
+    RESULTS_FILE,
     RUN_FILE,
     STAGING,
+    STATE_FILE,
     check_folder,
     check_same_run,
     finish_run,
@@ -36,9 +38,8 @@ from .output_folder import (
     read_run,
     start_run,
     working_folder,
+    write_record,
 )
-from .records import RESULTS_FILE, STATE_FILE, write_record
-from .run_setup import build_trainer, choose_trainable, convert_causal_model, training_context_options
 from .trainer import TimestampTrainer
 
 logger = logging.getLogger(__name__)
@@ -49,6 +50,72 @@ BYTES_A_TOKEN = 4
 # Where one time has more than `SCORED_TOKENS`, this many times are held out, if they are no more than this share.
 WHOLE_TIMES = 3
 WHOLE_TIMES_SHARE = 0.01
+
+
+def training_defaults() -> dict[str, Any]:
+    """Our defaults for `TrainingArguments`, on this machine."""
+    on_this_machine = {
+        "use_cpu": not torch.accelerator.is_available(),
+        "dataloader_pin_memory": torch.cuda.is_available(),
+    }
+    return TRAINING_DEFAULTS | on_this_machine
+
+
+def convert_causal_model(
+    name: str, corpus: datasets.Dataset, settings: RunSettings, **conversion: Any
+) -> tuple[Any, TimestampProcessor]:
+    """`add_timestamps` as the commands call it. `conversion` outranks the `settings`."""
+    arguments = settings.conversion_arguments() | conversion
+    return add_timestamps(name, corpus=corpus, task="text-generation", start_token=True, **arguments)
+
+
+def choose_trainable(model: Any, settings: RunSettings) -> Any:
+    """The model with a LoRA adapter or a frozen backbone, if the settings ask for one."""
+    if settings.freeze_backbone:
+        if settings.lora_rank is not None:
+            raise ValueError("Give --lora or --freeze-backbone, not both.")
+        return model.freeze_backbone()
+    if settings.lora_rank is None:
+        return model
+    if hasattr(model, "peft_config"):
+        if (rank := model.active_peft_config.r) != settings.lora_rank:
+            raise ValueError(f"This adapter has rank {rank}. Give --lora {rank} to train it further.")
+        return model
+    from peft import LoraConfig, get_peft_model  # it takes a second to import, which only adapters should cost
+
+    config = LoraConfig(
+        task_type="CAUSAL_LM" if model.can_generate() else None,
+        target_modules="all-linear",
+        modules_to_save=None if model.can_generate() else ["label_head"],
+        r=settings.lora_rank,
+        lora_alpha=2 * settings.lora_rank,
+    )
+    return get_peft_model(model, config)
+
+
+def training_context_options(model: Any, settings: RunSettings, args: TrainingArguments) -> dict[str, Any]:
+    """The arguments of `TimelineDataset` for a run's training split."""
+    return {
+        "context_length": fit_context_length(model, settings.context_length),
+        "sampling": settings.sampling,
+        "dropout": settings.time_dropout,
+        "seed": args.seed if args.data_seed is None else args.data_seed,
+    }
+
+
+def build_trainer(
+    model: Any, contexts: TimelineDataset, settings: RunSettings, args: TrainingArguments, **options: Any
+) -> TimestampTrainer:
+    """The trainer of a run on these `contexts`. The `options` are further arguments of `Trainer`."""
+    return TimestampTrainer(
+        model=model,
+        args=args,
+        train_dataset=contexts,
+        processing_class=contexts.processor,
+        time_learning_rate=settings.time_learning_rate,
+        sampled_tokens=settings.sampled_tokens,
+        **options,
+    )
 
 
 def finetune(

@@ -59,7 +59,7 @@ class SampledSoftmax:
         likely[examples, targets] = 0
         chances = likely.mul_(self.count / likely.sum(-1, keepdim=True).clamp(min=1e-30)).clamp_(max=1)
         chances[examples, targets] = 1
-        # One throw for each token serves stride example, so their samples mostly coincide.
+        # One throw for each token serves every example, so their samples mostly coincide.
         throws = torch.rand(len(weight), generator=torch.Generator().manual_seed(self.seed)).to(weight.device)
         tokens = (throws < chances.amax(0)).nonzero()[:, 0]
         chances = chances[:, tokens]

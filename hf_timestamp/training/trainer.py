@@ -24,7 +24,7 @@ from ..modeling.time_channel import TimeChannel
 from ..settings import RunSettings
 from .checkpoints import push_checkpoint
 from .loss import has_linear_head, head_loss
-from .records import last_whole_checkpoint, read_record, saving_to
+from .output_folder import last_whole_checkpoint, read_record, saving_to
 from .sampled_softmax import SampledSoftmax, default_sampled_tokens
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 from hf_timestamp import fit_forecaster
-from hf_timestamp.series.forecasting import forecast_batch, read_series
+from hf_timestamp.series import forecast_batch, read_series
 
 from .jobs import SEEDS, TUNING_SEED, Runner, spread_table
 from .synthetic import future_fifth, paper_signal, two_cycles

@@ -16,9 +16,9 @@ from tqdm.auto import tqdm
 from transformers import TrainingArguments
 
 from hf_timestamp.modeling.hub import markdown_table
+from hf_timestamp.training.finetune import training_defaults
 from hf_timestamp.training.metrics import mean_and_spread
-from hf_timestamp.training.records import cached_record_path, read_record, write_record
-from hf_timestamp.training.run_setup import training_defaults
+from hf_timestamp.training.output_folder import cached_record_path, read_record, write_record
 
 SEEDS = range(5)
 TUNING_SEED = 100

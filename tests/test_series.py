@@ -17,8 +17,7 @@ from hf_timestamp import combine_sources, fit_forecaster, fit_trust, forecast, i
 from hf_timestamp.cli.main import main
 from hf_timestamp.modeling.configuration_timestamp import ABLATIONS
 from hf_timestamp.modeling.modeling_series import SeriesConfig
-from hf_timestamp.series.forecasting import forecast_batch
-from hf_timestamp.series.trust import span_rows
+from hf_timestamp.series import forecast_batch, span_rows
 
 NAMES = ["source_0", "source_1", "source_2"]
 SERIES, TABLE = two_cycles(86_400 * 365, 0), trust_table(3, 100, 0, rows=6000)

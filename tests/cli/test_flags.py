@@ -5,8 +5,7 @@ import inspect
 import pytest
 
 from hf_timestamp import add_timestamps
-from hf_timestamp.cli.main import main
-from hf_timestamp.cli.options import build_parser
+from hf_timestamp.cli.main import build_parser, main
 from hf_timestamp.cli.train import read_settings
 from hf_timestamp.settings import RunSettings
 
