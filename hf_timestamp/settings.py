@@ -12,6 +12,7 @@ GENERATORS = ("rotation", "decay", "damped_rotation", "jordan")
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 TIME_UNITS = ("year", "yyyymmdd", "spreadsheet", "s", "ms", "us", "ns")
 
+TEXT_PREFIX = "text_prefix"  # on the command line, `ordinal` with the date written
 SAMPLINGS = ("consecutive", "single", "random", "log_uniform")
 FILE_ENCODING = "utf-8"
 CONTEXT_LENGTH = 512  # or the backbone's limit, if that is lower
@@ -45,7 +46,7 @@ DEMO_TRAINING = {"max_steps": 350, "save_steps": 100, "logging_steps": 25}
 COMPARE_SETTINGS = {"heldout_fraction": SPLIT_FRACTION, "future_fraction": SPLIT_FRACTION, "max_eval_contexts": 200}
 COMPARE_TRAINING = {"save_strategy": "no"}
 COMPARE_SEEDS = (0, 1, 2)
-PREFIX_FORMATS = ("%Y", "%B %Y", "%Y-%m-%d", "%a %Y-%m-%d %H:%M")
+PREFIX_FORMATS = ("Written in %Y.", "Written in %B %Y.", "%Y", "%B %Y", "%Y-%m-%d", "%a %Y-%m-%d %H:%M")
 
 
 def _setting(default: Any, help: str, *, group: str, **metadata: Any) -> Any:
@@ -65,7 +66,15 @@ def _setting(default: Any, help: str, *, group: str, **metadata: Any) -> Any:
 class RunSettings:
     """The settings of a training run that are not `TrainingArguments`. Each field's help says what it does."""
 
-    mode: str = _setting("embedding", "where time enters", group="conversion", choices=MODES)
+    mode: str = _setting("embedding", "where time enters", group="conversion", choices=(*MODES, TEXT_PREFIX))
+    write_date: bool | str = _setting(
+        False,
+        "also write the date before each event: in a strftime format, or else as a sentence",
+        group="conversion",
+        nargs="?",
+        const=True,
+        metavar="FORMAT",
+    )
     cycles: Sequence[Any] | None = _setting(
         None,
         "names (hour, day, year) or seconds",
@@ -168,6 +177,8 @@ class RunSettings:
             value = getattr(self, setting.name)
             if setting.metadata["group"] == "conversion" and (setting.name in self.given or value != setting.default):
                 arguments[setting.metadata.get("argument", setting.name)] = value
+        if self.mode == TEXT_PREFIX:
+            arguments |= {"mode": "ordinal", "write_date": self.write_date or True}
         return arguments
 
     def to_dict(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ..data.store import corpus_times, encode_column
 from ..data.time_arguments import as_dates, read_time, read_times
 from ..modeling.configuration_timestamp import UNKNOWN_SOURCE, UNKNOWN_TIME
-from ..modeling.processing_timestamp import Example, TimestampProcessor
+from ..modeling.processing_timestamp import Example, Timeline, TimestampProcessor
 from ..modeling.time_parsing import format_time
 from ..settings import RECEIPT_CONTEXT_LENGTH
 from ..training.evaluation import evaluating, fit_context_length, log_likelihoods
@@ -112,18 +112,19 @@ def _latest_events(timeline: datasets.Dataset, processor: TimestampProcessor, ti
     rows = order[times[order] <= time][::-1]
     if not len(rows):
         raise ValueError(f"The query is dated {format_time(time)}, and every event is later than that.")
+    opening = 1 + processor.date_room  # the most tokens before an event's own
     tokens, used = [], 0
     for row in rows:
         ids = processor.tokenize([timeline[int(row)]["text"] or ""])[0]
-        used += 1 + len(ids)
+        used += opening + len(ids)
         if used > room:
             break
         tokens.append(ids)
     if not tokens:
-        if room < 2:
+        if room <= opening:
             raise ValueError("The query leaves no room in the context for any event. Shorten it, or raise the length.")
-        logger.warning(f"The latest event has {len(ids):,} tokens, and only its last {room - 1:,} fit.")
-        tokens = [ids[1 - room :]]
+        logger.warning(f"The latest event has {len(ids):,} tokens, and only its last {room - opening:,} fit.")
+        tokens = [ids[opening - room :]]
     if len(tokens) < len(times):
         later, older = len(times) - len(rows), len(rows) - len(tokens)
         logger.warning(f"Reading {len(tokens):,} events: {later:,} are after the query, and {older:,} do not fit.")
@@ -168,11 +169,11 @@ def source_receipt(
         unscored, scored = continuation(processor, query, require_text(answer, "answer"))
     query_tokens = unscored + scored
     context_length = fit_context_length(model, context_length, default=RECEIPT_CONTEXT_LENGTH)
-    room = context_length - len(processor.prefix_ids) - 1 - len(query_tokens)
+    room = context_length - len(processor.prefix_ids) - 1 - processor.date_room - len(query_tokens)
     events = _latest_events(timeline, processor, query_time, room)
 
     def attention_shares(time_us: int) -> pd.Series:
-        example, spans = _join_with_query(processor, events, query_tokens, time_us)
+        example, spans, _ = _join_with_query(processor, events, query_tokens, time_us)
         weights = _attention_paid(model, example, len(scored))
         # A separator draws attention that is parked, as does the first token, so only the events' own tokens count.
         by_event = [weights[max(start, 1) : end].sum() for start, end in spans[:-1]]
@@ -183,7 +184,7 @@ def source_receipt(
     table = sizes.groupby("source").agg(events=("size", "count"), tokens=("size", "sum"))
     examples = []
     for kept in (events, *(events[events.source != name] for name in table.index)):
-        example, _ = _join_with_query(processor, kept, query_tokens, query_time)
+        example = _join_with_query(processor, kept, query_tokens, query_time).example
         examples.append(with_labels_on_last(example, len(scored)))
     with_all, *without_each = log_likelihoods(model, processor, examples)
     table = table.assign(attention=attention_shares(query_time), left_out=np.array(without_each) - with_all)
@@ -194,7 +195,7 @@ def source_receipt(
 
 def _join_with_query(
     processor: TimestampProcessor, events: pd.DataFrame, query_tokens: list[int], query_time: int
-) -> tuple[Example, np.ndarray]:
+) -> Timeline:
     """`processor.join` of the events and then the query, whose source is "unknown"."""
     tokens = [*events.tokens, query_tokens]
     times = np.append(events.time, query_time).astype(np.int64)

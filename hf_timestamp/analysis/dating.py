@@ -148,7 +148,7 @@ def _candidates(
     between: Any = None,
     **time_format: Any,
 ) -> CandidateDates:
-    if model.config.mode == "ordinal":
+    if not model.config.reads_dates:
         raise ValueError('A model in the mode "ordinal" gives a text the same likelihood on every date.')
     ends = []
     if between is not None:

@@ -126,6 +126,8 @@ def inspect_model(model: Any) -> Inspection:
         added = active_channel(model)
         encoding, angles = added.encoding, added.angles
         name = f"language model, mode {config.mode}"
+        if config.write_date is not None:
+            name += f", date written as {config.write_date!r}"
         if config.generator:
             name += f", generator {config.generator}"
     else:

@@ -52,7 +52,7 @@ class Passage:
         self.prompt = list(prompt)
         if not self.prompt and not processor.prefix_ids:
             self.prompt = [processor.separator_id]  # without a token before it, the first would go unscored
-        room = context_length - len(self.prompt) - len(processor.prefix_ids)
+        room = context_length - len(self.prompt) - len(processor.prefix_ids) - processor.date_room
         if room < 1:
             raise ValueError(
                 f"The prompt has {len(self.prompt):,} tokens, and leaves no room in a context of {context_length:,}."
@@ -69,8 +69,8 @@ class Passage:
         """Each window at this time and by this source, with labels."""
         examples = []
         for window in self.windows:
-            example, _ = self.processor.join([np.append(self.prompt, window)], np.array([time]), np.array([source_id]))
-            examples.append(with_labels_on_last(example, len(window)))
+            timeline = self.processor.join([np.append(self.prompt, window)], np.array([time]), np.array([source_id]))
+            examples.append(with_labels_on_last(timeline.example, len(window)))
         return examples
 
     def scores(self, model: Any, times: Any, source_ids: Any) -> np.ndarray:

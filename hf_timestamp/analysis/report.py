@@ -10,7 +10,12 @@ from matplotlib.figure import Figure
 
 from ..training.metrics import mean_and_spread
 
-SPLIT_NAMES = {"heldout": "held-out", "future": "future"}
+SPLIT_NAMES = {
+    "heldout": "held-out",
+    "future": "future",
+    "heldout_alone": "held-out, each text alone",
+    "future_alone": "future, each text alone",
+}
 VERDICT_COLOURS = {"better": "#009e73", "worse": "#d55e00"}
 
 
@@ -45,6 +50,7 @@ def _differences_table(results: dict[str, Any]) -> pd.DataFrame:
             "against": row["against"],
             "difference": f"{row['difference']:+.4f}",
             "95% interval": "{:+.4f} to {:+.4f}".format(*row["interval"]) if row["interval"] else "",
+            "per text": f"{row['difference_per_text']:+.3f}",
             "verdict": row["verdict"],
         }
         for row in results["differences"]
@@ -87,8 +93,8 @@ def comparison_tables(results: dict[str, Any]) -> dict[str, pd.DataFrame]:
 
 
 def _differences_figure(results: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(10, 1.2 + 0.15 * len(results["differences"])), layout="constrained")
-    for axes, (split, title) in zip(figure.subplots(1, 2, sharey=True), SPLIT_NAMES.items(), strict=True):
+    figure = Figure(figsize=(10, 2.4 + 0.15 * len(results["differences"])), layout="constrained")
+    for axes, (split, title) in zip(figure.subplots(2, 2, sharey=True).flat, SPLIT_NAMES.items(), strict=True):
         rows = [row for row in reversed(results["differences"]) if row["split"] == split]
         for place, row in enumerate(rows):
             margin = row["interval"][1] - row["difference"] if row["interval"] else None
@@ -102,8 +108,8 @@ def _differences_figure(results: dict[str, Any]) -> Figure:
 
 
 def _periods_figure(results: dict[str, Any], base: str) -> Figure:
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    for axes, (split, title) in zip(figure.subplots(1, 2), SPLIT_NAMES.items(), strict=True):
+    figure = Figure(figsize=(10, 7), layout="constrained")
+    for axes, (split, title) in zip(figure.subplots(2, 2).flat, SPLIT_NAMES.items(), strict=True):
         losses = {name: pd.DataFrame(arm[f"{split}_loss_by_period"]).mean() for name, arm in results["arms"].items()}
         for name, loss in losses.items():
             style = "--" if name.endswith("_shuffled") else "-"

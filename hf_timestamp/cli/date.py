@@ -105,7 +105,7 @@ def run(options: Namespace) -> None:
     settings: dict[str, Any] = {"temperature": temperature} | time_format(options)
     # Whichever of the two is not given, and the model can tell, is asked for.
     asks_source = options.sources or (processor.sources and options.source is None and options.sources is None)
-    asks_time = options.time is None and (model.config.mode != "ordinal" or not asks_source)
+    asks_time = options.time is None and (model.config.reads_dates or not asks_source)
     datings, writers = {}, {}
     for name, text in texts.items():
         if asks_time:

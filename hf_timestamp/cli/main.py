@@ -24,6 +24,7 @@ from ..settings import (
     MODES,
     RECEIPT_CONTEXT_LENGTH,
     RECEIPT_DATES,
+    TEXT_PREFIX,
     TIME_UNITS,
     flag_fields,
 )
@@ -31,8 +32,8 @@ from ..settings import (
 logger = logging.getLogger(__name__)
 
 SETTING_GROUPS = {"conversion": "time channel", "training": "training", "examples": "examples"}
-USUAL_ARMS = [*MODES, "text_prefix"]
-ARMS = USUAL_ARMS + [f"generator_{name}" for name in GENERATORS]
+USUAL_ARMS = [*MODES, TEXT_PREFIX]
+ARMS = USUAL_ARMS + ["default", "default_with_date"] + [f"generator_{name}" for name in GENERATORS]
 
 TRAINING_COMMANDS = ("demo", "train", "compare")
 
@@ -129,13 +130,13 @@ def _train(parser: ArgumentParser) -> None:
 def _compare(parser: ArgumentParser) -> None:
     _add_corpus(parser)
     _add_run(parser)
-    _add_settings(parser, COMPARE_SETTINGS, skip=("generator", "time_scales"))
+    _add_settings(parser, COMPARE_SETTINGS, skip=("write_date", "generator", "time_scales"))
     group = parser.add_argument_group("comparison")
     _add(
         group,
         "arms",
         f"any of {', '.join(ARMS)}",
-        shown_default="all but the generators",
+        shown_default="the modes and text_prefix",
         nargs="+",
         choices=ARMS,
         default=USUAL_ARMS,

@@ -22,7 +22,7 @@ def _receipt(corpus: datasets.Dataset, options: Namespace, model: Any, processor
     others = options.dates
     if others is None:
         first, last = model.config.time_range_us
-        others = as_dates(np.linspace(first, last, RECEIPT_DATES)) if model.config.mode != "ordinal" else ()
+        others = as_dates(np.linspace(first, last, RECEIPT_DATES)) if model.config.reads_dates else ()
     found = source_receipt(
         model,
         processor,

@@ -23,19 +23,21 @@ from ..modeling.configuration_timestamp import (
     LEARNED_ROTATION_MODES,
     MODES,
     ROTATION_MODES,
+    SECOND_US,
     TURNING_GENERATORS,
     TimestampConfig,
     require_choice,
 )
 from ..modeling.hooks import find_decoder
-from ..modeling.processing_timestamp import TimestampProcessor
-from ..modeling.time_parsing import TimeFormat, parse_times
+from ..modeling.processing_timestamp import LONGEST_DATE_US, TimestampProcessor
+from ..modeling.time_parsing import TimeFormat, parse_times, spell_time
 from ..settings import RunSettings
 from .backbone_checks import ConversionCheck, has_plain_head, measure_input, measure_output, measure_rope
 from .corpus_statistics import (
     calendar_cycles,
     check_sources,
     common_tokens,
+    fit_date_format,
     fit_drift_turns,
     fit_knots,
     fit_quantiles,
@@ -59,6 +61,7 @@ def add_timestamps(
     mode: str = RunSettings.mode,
     *,
     corpus: datasets.Dataset | None = None,
+    write_date: bool | str = False,
     time_range: Sequence[Any] | None = None,
     sources: Sequence[str] | None = None,
     min_source_count: int = RunSettings.min_source_count,
@@ -82,6 +85,8 @@ def add_timestamps(
         name_or_path: A Hub name or a folder.
         mode: "ordinal", "embedding", "fixed_rotation", "rotation" or "both".
         corpus: The training split, which gives the range and the sources, and how times are read.
+        write_date: Whether the processor also writes the date before each event. True gives a sentence as fine as the
+            range needs, such as "Written in 1863."; a string is a strftime format.
         time_range: The first and last time, in place of the corpus's.
         sources: The source names, in place of the corpus's.
         min_source_count: A source with fewer events in the corpus shares the "unknown" entry.
@@ -134,6 +139,7 @@ def add_timestamps(
         angles=angles,
         generator=generator,
         unordered=unordered,
+        write_date=_choose_date_format(write_date, range_us),
         num_sources=source_table_size(sources),
         base_model_name=None if os.path.isdir(name_or_path) else str(name_or_path),
     )
@@ -159,6 +165,7 @@ def add_timestamps(
         start_token=start_token,
         encoder=not is_causal and type(backbone_config) in MODEL_FOR_MASKED_LM_MAPPING,
         unordered=unordered,
+        write_date=config.write_date,
         chat_template=tokenizer.chat_template,
         **reading,
     )
@@ -220,6 +227,18 @@ def _choose_time_scales(
     if config.range_us > 1:
         return fit_time_scales(config.range_us, times if config.generator else None)
     return config.generator_seconds
+
+
+def _choose_date_format(write_date: bool | str, range_us: int) -> str | None:
+    if not isinstance(write_date, str):
+        return fit_date_format(range_us) if write_date else None
+    if spell_time(0, write_date, timezone=None) == spell_time(
+        LONGEST_DATE_US + 61 * SECOND_US, write_date, timezone=None
+    ):
+        raise ValueError(
+            f'write_date is {write_date!r}, which is the same at any time. Give a format, such as "In %Y:".'
+        )
+    return write_date
 
 
 def _choose_task(task: str | None, backbone_config: Any, name_or_path: str | os.PathLike) -> str:

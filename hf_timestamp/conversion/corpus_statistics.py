@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import datasets
@@ -28,6 +29,15 @@ QUANTILE_SHARES = 64
 # With fewer distinct times than this to a turn, and in all, a cycle's phase only tells those times apart.
 TIMES_A_TURN = 3
 MANY_TIMES = 1000
+# A written date takes the first of these whose unit the range holds `DATE_UNITS` times.
+DATE_SENTENCES = {
+    "year": "Written in %Y.",
+    "month": "Written in %B %Y.",
+    "day": "Written on %B %d, %Y.",
+    "minute": "Written on %B %d, %Y at %H:%M.",
+    "second": "Written on %B %d, %Y at %H:%M:%S.",
+}
+DATE_UNITS = 8
 # The period search reads the first tokens of a sample of the events, hashed into a few channels.
 SEARCH_EVENTS = 30_000
 SEARCH_TOKENS = 256
@@ -73,6 +83,16 @@ def fit_time_scales(range_us: int, times: np.ndarray | None) -> list[float]:
     return [float(np.median(gaps) if len(gaps) else range_us / 1e4) / SECOND_US, range_us / SECOND_US]
 
 
+def fit_date_format(range_us: int) -> str:
+    """The coarsest sentence that tells the parts of the range apart. A model with no range gets the year."""
+    if range_us <= 1:
+        return DATE_SENTENCES["year"]
+    for unit, sentence in DATE_SENTENCES.items():
+        if range_us >= DATE_UNITS * CYCLE_SECONDS[unit] * SECOND_US:
+            return sentence
+    return DATE_SENTENCES["second"]
+
+
 def common_tokens(corpus: datasets.Dataset, processor: TimestampProcessor, limit: int) -> np.ndarray:
     """The ids of the corpus's most frequent tokens, in ascending order."""
     counts = np.zeros(len(processor.tokenizer), dtype=np.int64)
@@ -113,6 +133,13 @@ def fit_drift_turns(range_us: int, cycles_seconds: Sequence[float]) -> float:
     return min([TimestampConfig.drift_turns, *limits])
 
 
+@lru_cache(maxsize=1)
+def _find_periods_once(times: bytes, signals: bytes, limit: int) -> list[float]:
+    """Every arm and seed of a comparison asks the same."""
+    times_us = np.frombuffer(times, dtype=np.int64)
+    return find_periods(times_us, np.frombuffer(signals).reshape(len(times_us), -1), limit)
+
+
 def search_cycles(
     times: np.ndarray, signals: np.ndarray, encoding_dim: int, calendar: Sequence[float] = ()
 ) -> list[float]:
@@ -128,7 +155,8 @@ def search_cycles(
         return period
 
     limit = min(encoding_dim // 4 - len(calendar), MAX_FOUND_CYCLES)
-    found = list(dict.fromkeys(map(snapped, find_periods(times, signals, limit))))
+    periods = _find_periods_once(times.tobytes(), signals.astype(float).tobytes(), limit)
+    found = list(dict.fromkeys(map(snapped, periods)))
     logger.info(f"Period search: {', '.join(map(format_period, found)) or 'no cycle found'}.")
     return found
 

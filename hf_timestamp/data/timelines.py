@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import dataclass
-from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any, Self
 
@@ -148,12 +147,14 @@ class TimelineDataset(torch.utils.data.Dataset):
     Args:
         corpus: From `load_corpus`, or one of its splits.
         processor: The model's.
-        context_length: The most tokens in a context. A longer event is split over several.
+        context_length: The most tokens in a context. A longer event is split over several. Written dates come on top
+            and are not scored, so that the same text is scored with them and without.
         sampling: "consecutive" events of a stream, a "single" event, paper 002's "random" context, or paper 000's
             "log_uniform" span.
         dropout: The chance that a context loses its times, and that an event loses its source. This trains "time
             unknown" and the "unknown" source. Give 0 for evaluation.
         seed: With the epoch and the index, it fixes every draw, however many processes share the data.
+        hide_times: Whether `dropout` applies to times too, and not only to sources.
     """
 
     def __init__(
@@ -164,6 +165,7 @@ class TimelineDataset(torch.utils.data.Dataset):
         sampling: str = RunSettings.sampling,
         dropout: float = RunSettings.time_dropout,
         seed: int = 0,
+        hide_times: bool = True,
     ) -> None:
         require_choice("sampling", sampling, SAMPLINGS)
         budget = context_length - len(processor.prefix_ids)
@@ -179,6 +181,7 @@ class TimelineDataset(torch.utils.data.Dataset):
         self.processor = processor
         self.sampling = sampling
         self.dropout = dropout
+        self.hide_times = hide_times
         self.seed = seed
         self.epoch = 0
         self.tokens = tokenize_corpus(corpus, processor)
@@ -224,6 +227,13 @@ class TimelineDataset(torch.utils.data.Dataset):
         """The control: the same texts and the same dates, paired at random by this `seed`."""
         return self.with_times(np.random.default_rng(seed).permutation(self.times))
 
+    def alone(self) -> Self:
+        """The same pieces at the same times, each in a context of its own."""
+        other = copy.copy(self)
+        other.sampling = "single"
+        other.starts = np.arange(len(self.times) + 1)
+        return other
+
     def __len__(self) -> int:
         return len(self.starts) - 1
 
@@ -236,7 +246,7 @@ class TimelineDataset(torch.utils.data.Dataset):
         elif self.sampling == "log_uniform":
             chosen = _log_uniform_span(self.pieces, self.times, int(rng.choice(chosen)), rng)
 
-        times = np.where(rng.random() < self.dropout, UNKNOWN_TIME, self.shown_times[chosen])
+        times = np.where(rng.random() < self.dropout and self.hide_times, UNKNOWN_TIME, self.shown_times[chosen])
         sources = np.where(rng.random(len(chosen)) < self.dropout, UNKNOWN_SOURCE, self.source_ids[chosen])
         return self._assemble(chosen, times, sources.astype(np.int64))
 
@@ -244,47 +254,17 @@ class TimelineDataset(torch.utils.data.Dataset):
         room = self.pieces.budget - 1
         rests = [self._ids[self.pieces.event[piece]].values.to_numpy()[self.pieces.offset[piece] :] for piece in chosen]
         ends_its_event = np.array([len(rest) <= room for rest in rests])
-        lead_ins = self._lead_ins(chosen)
-        tokens = [np.concatenate([lead_in, rest[:room]]) for lead_in, rest in zip(lead_ins, rests, strict=True)]
-        example, spans = self.processor.join(tokens, times, sources)
+        example, text_spans, is_date = self.processor.join([rest[:room] for rest in rests], times, sources)
         if self.labels is not None:
             labels = np.full((len(example["input_ids"]), self.labels.shape[1]), IGNORE_INDEX)
-            last_tokens = spans[ends_its_event, 1] - 1
+            last_tokens = text_spans[ends_its_event, 1] - 1
             labels[last_tokens] = self.labels[self.pieces.event[chosen[ends_its_event]]]
             return example | {"labels": labels}
         if ends_its_event[-1]:  # the model should learn where an event ends
             example = append_tokens(example, [self.processor.separator_id])
-        if any(map(len, lead_ins)):
+        if self.processor.write_date is not None:
             example["labels"] = example["input_ids"].copy()
-            for (start, _), lead_in in zip(spans, lead_ins, strict=True):
-                example["labels"][start : start + len(lead_in)] = IGNORE_INDEX
-            if not self.processor.prefix_ids:  # the first token is unscored without a lead-in, so unscored with one
-                example["labels"][len(lead_ins[0])] = IGNORE_INDEX
+            example["labels"][np.flatnonzero(is_date)] = IGNORE_INDEX
+            if not self.processor.prefix_ids:  # the first token is unscored without a date, so unscored with one
+                example["labels"][text_spans[0, 0]] = IGNORE_INDEX
         return example
-
-    def _lead_ins(self, chosen: np.ndarray) -> list[np.ndarray]:
-        """Tokens to write before each piece, which are read but never scored."""
-        return [np.empty(0, dtype=np.int64)] * len(chosen)
-
-
-def date_line(time_us: int, date_format: str) -> str:
-    """A time as a line of text in a strftime format. An unknown time gives no line."""
-    if time_us == UNKNOWN_TIME:
-        return ""
-    time = datetime(1970, 1, 1) + timedelta(microseconds=time_us)
-    return f"{time:{date_format}}\n"
-
-
-class PrefixDataset(TimelineDataset):
-    """The rival: `TimelineDataset`'s contexts, scored on the same tokens, with each event's date written before it.
-
-    The date is never hidden, since people who write dates into prompts do not hide them.
-    """
-
-    def __init__(self, *args: Any, date_format: str, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.date_format = date_format
-
-    def _lead_ins(self, chosen: np.ndarray) -> list[np.ndarray]:
-        lines = [date_line(time, self.date_format) for time in self.shown_times[chosen].tolist()]
-        return [np.array(ids, dtype=np.int64) for ids in self.processor.tokenize(lines)]

@@ -58,6 +58,7 @@ CHANNEL_SETTINGS = (
     "generator",
     "generator_seconds",
     "unordered",
+    "write_date",
     "num_sources",
     "lexicon_size",
 )
@@ -145,6 +146,7 @@ class TimestampConfig(TimeConfig):
         generator: The encoding of elapsed time, if there is one.
         generator_seconds: The shortest and the longest time scale of its rates.
         unordered: Whether events are placed by their times alone.
+        write_date: The strftime format in which the processor writes the date before an event, if it does.
         num_sources: The rows of the source table, the "unknown" row included; 0 for a model without sources.
         embedding_size: The width of the backbone's token embeddings.
         output_size: The width of its last hidden states; 0 if they cannot be reached.
@@ -175,6 +177,7 @@ class TimestampConfig(TimeConfig):
     generator: str | None = None
     generator_seconds: list[float] = field(default_factory=lambda: [3600.0, 3e8])
     unordered: bool = False
+    write_date: str | None = None
     num_sources: int = 0
     embedding_size: int = 0
     embedding_scale: float = 1.0
@@ -213,7 +216,12 @@ class TimestampConfig(TimeConfig):
     @property
     def uses_time(self) -> bool:
         """Whether a call must give `timestamps`."""
-        return self.mode != "ordinal" or self.generator is not None
+        return self.reads_dates or self.generator is not None
+
+    @property
+    def reads_dates(self) -> bool:
+        """Whether a single text's likelihood depends on its date. A generator reads only the time between events."""
+        return self.mode != "ordinal" or self.write_date is not None
 
     @property
     def rotates_rope(self) -> bool:

@@ -71,7 +71,7 @@ SEAL = "<!-- hf_timestamp writes this card again on each save, unless it has bee
 _SEAL_PATTERN = re.compile(SEAL.format("([0-9a-f]{16})"))
 _FORMAT_1_SEAL = "<!-- hf_timestamp writes this card again on each save. Delete this line to keep your edits. -->"
 _MODE_DESCRIPTIONS = {
-    "ordinal": "no dates",
+    "ordinal": "no time embedding and no angles",
     "embedding": "a learned time embedding",
     "fixed_rotation": "RoPE angles that follow the date on a fixed schedule",
     "rotation": "learned RoPE angles",
@@ -136,6 +136,8 @@ def _facts(config: TimestampConfig) -> dict[str, str]:
         "Mode": f"`{config.mode}`: {_MODE_DESCRIPTIONS[config.mode]}",
         "Sources": f"{config.num_sources - 1:,}, named in `processor_config.json`" if config.num_sources else "None",
     }
+    if config.write_date is not None:
+        facts["Written date"] = f"The processor writes it before an event, as {_escape(config.write_date)}"
     if config.generator:
         facts["Elapsed time"] = f"The `{config.generator}` generator"
     if config.unordered:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from transformers import BatchFeature, ProcessorMixin
@@ -22,11 +22,12 @@ from .configuration_timestamp import (
 )
 from .hub import PrivateByDefault
 from .text_tokens import encode, encode_keeping, tokenize_chat
-from .time_parsing import TIME_OPTIONS, TimeFormat, as_python, is_missing, parse_times
+from .time_parsing import TIME_OPTIONS, TimeFormat, as_python, is_missing, parse_times, spell_time
 
 Example = dict[str, np.ndarray]  # input_ids, timestamps and source_ids, each int64 (length,)
 NOT_GIVEN: Any = ...  # the same object in the installed code and in a checkpoint's
 MAX_EVENT_CHARACTERS = 10_000_000
+LONGEST_DATE_US = 1_601_467_200_000_000  # Wednesday, 30 September 2020, whose names are as long as any
 
 
 def is_sequence(value: Any) -> bool:
@@ -114,6 +115,14 @@ class SourceNames:
         )
 
 
+class Timeline(NamedTuple):
+    """Events that are joined into one example."""
+
+    example: Example
+    text_spans: np.ndarray  # where each event's own tokens start and end (events, 2)
+    is_date: np.ndarray  # whether each token is part of a written date
+
+
 class TimestampProcessor(PrivateByDefault, ProcessorMixin):
     """A tokenizer that stamps each token with its event's time and source.
 
@@ -128,6 +137,8 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
         chat_template: That of `apply_chat_template`. By default, the tokenizer's.
         time_defaults: How the training file's times were read: its zone, date order, unit and latest year.
         source_column: The training file's column of sources, which the commands look for in other files.
+        write_date: A strftime format. The date is then written on a line before each event whose line would differ
+            from the one before it, in the training file's zone.
     """
 
     tokenizer: Any
@@ -144,6 +155,7 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
         chat_template: Any = None,
         time_defaults: dict[str, Any] | None = None,
         source_column: str | None = None,
+        write_date: str | None = None,
     ) -> None:
         self.uses_time = uses_time
         self.can_pack = can_pack
@@ -152,6 +164,7 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
         self.unordered = unordered
         self.time_defaults = time_defaults or {}
         self.source_column = source_column
+        self.write_date = write_date
         self.set_sources(sources)
         super().__init__(tokenizer, chat_template=chat_template)
 
@@ -229,9 +242,28 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
     def _is_mask(self, token: int, span: tuple[int, int]) -> bool:
         return token == self.tokenizer.mask_token_id
 
+    def _date_line(self, time_us: int) -> str:
+        if self.write_date is None or time_us == UNKNOWN_TIME:
+            return ""
+        return spell_time(time_us, self.write_date, self.time_defaults.get("timezone")) + "\n"
+
+    @property
+    def date_room(self) -> int:
+        """The most tokens that a written date takes: one for each byte of the longest."""
+        return len(self._date_line(LONGEST_DATE_US).encode())
+
+    def _date_tokens(self, times: np.ndarray) -> list[list[int]]:
+        """What to write before each of a timeline's events."""
+        if self.write_date is None:
+            return [[]] * len(times)
+        lines = [self._date_line(time) for time in times.tolist()]
+        if not self.unordered:  # there, no event reads the one before it
+            lines = [line if line != previous else "" for previous, line in pairwise(["", *lines])]
+        return self.tokenize(lines)
+
     def join(
         self, tokens: Sequence[Any], times: np.ndarray, source_ids: np.ndarray, add_prefix: bool = True
-    ) -> tuple[Example, np.ndarray]:
+    ) -> Timeline:
         """One timeline from its events' tokens.
 
         A separator carries the time and source of the event that it opens, since it predicts that event's first token.
@@ -240,24 +272,24 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
             tokens: Each event's token ids.
             times, source_ids: int64 (events,).
             add_prefix: Whether `prefix_ids` open the timeline.
-
-        Returns:
-            The example, and the start and end in it of each event's own tokens (events, 2).
         """
         num_events = len(tokens)
+        dates = self._date_tokens(times)
         separator = [self.separator_id]
         openers = [self.prefix_ids if add_prefix else []] + [separator] * (num_events - 1)
         if self.unordered and num_events > 1:
             # The opening token belongs to no event, so that the first event is written like the others.
             openers = [self.prefix_ids] + [separator] * num_events
+            dates = [[], *dates]
             tokens = [[], *tokens]
             times = np.append(times.max() if times[-1] == UNKNOWN_TIME else times[-1], times)
             source_ids = np.append(UNKNOWN_SOURCE, source_ids)
-        if num_events == 1 and not len(openers[0]) and not len(tokens[0]):
+        if num_events == 1 and not openers[0] and not dates[0] and not len(tokens[0]):
             openers = [separator]  # an empty prompt still needs a token to continue from
 
-        parts = [np.asarray(part, dtype=np.int64) for event in zip(openers, tokens, strict=True) for part in event]
-        part_lengths = np.array([len(part) for part in parts]).reshape(-1, 2)  # each event's opener, then its text
+        events = zip(openers, dates, tokens, strict=True)
+        parts = [np.asarray(part, dtype=np.int64) for event in events for part in event]
+        part_lengths = np.array([len(part) for part in parts]).reshape(-1, 3)
         lengths = part_lengths.sum(axis=1)
         example = {
             "input_ids": np.concatenate(parts),
@@ -266,7 +298,27 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
         }
         if self.unordered:
             example["event_ids"] = np.repeat([*range(len(lengths) - 1), QUERY_EVENT], lengths)
-        return example, part_lengths.cumsum().reshape(-1, 2)[-num_events:]
+        part_ends = part_lengths.cumsum().reshape(-1, 3)
+        is_date = np.repeat([False, True, False] * len(lengths), part_lengths.ravel())
+        return Timeline(example, text_spans=part_ends[-num_events:, 1:], is_date=is_date)
+
+    def _join_within(
+        self, room: int, side: str, tokens: list[Any], times: np.ndarray, source_ids: np.ndarray, add_prefix: bool
+    ) -> Example:
+        """`join`, cut to `room` tokens on the "left" or "right" `side`."""
+        require_choice("truncation_side", side, ("left", "right"))
+        prefix_length = len(self.prefix_ids) if add_prefix else 0
+        example = self.join(tokens, times, source_ids, add_prefix).example
+        # On the left, whole tokens of text go and the rest is joined again, so that what remains keeps its date.
+        while side == "left" and self.write_date is not None and (excess := len(example["input_ids"]) - room) > 0:
+            if excess < len(tokens[0]):
+                tokens = [tokens[0][excess:], *tokens[1:]]
+            elif len(tokens) > 1:
+                tokens, times, source_ids = tokens[1:], times[1:], source_ids[1:]
+            else:
+                raise ValueError(f"max_length leaves {room} tokens, which is no room for text after the written date.")
+            example = self.join(tokens, times, source_ids, add_prefix).example
+        return _truncate(example, room, side, prefix_length)
 
     def __call__(
         self,
@@ -316,13 +368,16 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
         source_ids = self.source_ids(_per_event("sources", sources, rows))
         tokens = self._tokenize_prompts([event for row in rows for event in row], split_special_tokens)
 
-        prefix, suffix = (self.prefix_ids, self.suffix_ids) if add_special_tokens else ([], [])
+        suffix = self.suffix_ids if add_special_tokens else []
         examples = []
         for start, end in pairwise(np.cumsum([0, *map(len, rows)])):
-            example, _ = self.join(tokens[start:end], times[start:end], source_ids[start:end], add_special_tokens)
+            events = tokens[start:end], times[start:end], source_ids[start:end]
             if truncation and truncation != "do_not_truncate":
                 room = (max_length or self.tokenizer.model_max_length) - len(suffix)
-                example = _truncate(example, room, truncation_side or self.tokenizer.truncation_side, len(prefix))
+                side = truncation_side or self.tokenizer.truncation_side
+                example = self._join_within(room, side, *events, add_prefix=add_special_tokens)
+            else:
+                example = self.join(*events, add_prefix=add_special_tokens).example
             examples.append(append_tokens(example, suffix))
         return self._batch(examples, padding, padding_side, max_length, return_tensors)
 
@@ -370,14 +425,18 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
             timestamps = [message.get("timestamp") for message in chat]
             timestamps.append(timestamps[-1] if reply_timestamp is NOT_GIVEN else reply_timestamp)
             sources = [message.get("source") for message in chat] + [reply_source]
-            input_ids, message_index, is_reply = tokenize_chat(self.tokenizer, chat, split_special_tokens, **options)
+            times = parse_times([timestamps], time_format)
+            tokens = tokenize_chat(self.tokenizer, chat, split_special_tokens, **options)
+            if self.write_date is not None:
+                dates = self._date_tokens(times)
+                tokens = tokens.with_lead_ins(dates if options.get("add_generation_prompt") else [*dates[:-1], []])
             example = {
-                "input_ids": input_ids,
-                "timestamps": parse_times([timestamps], time_format)[message_index],
-                "source_ids": self.source_ids(sources)[message_index],
+                "input_ids": tokens.input_ids,
+                "timestamps": times[tokens.message_index],
+                "source_ids": self.source_ids(sources)[tokens.message_index],
             }
             if return_labels:
-                example["labels"] = np.where(is_reply, input_ids, IGNORE_INDEX)
+                example["labels"] = np.where(tokens.is_reply, tokens.input_ids, IGNORE_INDEX)
             examples.append(example)
         return self._batch(examples, padding, padding_side, max_length=None, return_tensors=return_tensors)
 
@@ -430,7 +489,6 @@ def append_tokens(example: Example, ids: list[int]) -> Example:
 
 
 def _truncate(example: Example, max_length: int, side: str, prefix_length: int) -> Example:
-    require_choice("truncation_side", side, ("left", "right"))
     if max_length <= prefix_length:
         raise ValueError(f"max_length is {max_length}, which leaves no room for text.")
     excess = len(example["input_ids"]) - max_length

@@ -3,7 +3,7 @@
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -107,22 +107,36 @@ def _encode_chat(
     return encode_keeping(tokenizer, text, is_genuine)
 
 
-def tokenize_chat(
-    tokenizer: Any, messages: Messages, split_special_tokens: bool, **options: Any
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+class ChatTokens(NamedTuple):
+    """A rendered chat. The tokens after the last message, which prompt for a reply, count as one more message."""
+
+    input_ids: np.ndarray
+    message_index: np.ndarray  # of each token
+    is_reply: np.ndarray  # whether each token is part of an assistant's message
+    content_starts: np.ndarray  # the first token of each message's content, and then the number of tokens
+
+    def with_lead_ins(self, lead_ins: Sequence[Sequence[int]]) -> "ChatTokens":
+        """Puts some tokens before each message's content, and the last of them at the end. They are no reply."""
+        lengths = np.array([len(tokens) for tokens in lead_ins])
+        places = np.repeat(self.content_starts, lengths)
+        return ChatTokens(
+            input_ids=np.insert(self.input_ids, places, [token for tokens in lead_ins for token in tokens]),
+            message_index=np.insert(self.message_index, places, np.repeat(np.arange(len(lengths)), lengths)),
+            is_reply=np.insert(self.is_reply, places, False),
+            content_starts=self.content_starts + lengths.cumsum(),
+        )
+
+
+def tokenize_chat(tokenizer: Any, messages: Messages, split_special_tokens: bool, **options: Any) -> ChatTokens:
     """Renders a chat, and finds which message each token belongs to.
 
-    A message runs from its header to the special token that closes it. The tokens after the last message, which prompt
-    for a reply, get the index `len(messages)`.
+    A message runs from its header to the special token that closes it.
 
     Args:
         tokenizer: One with a chat template.
         messages: Each has a "role" and a "content".
         split_special_tokens: Whether a special token's spelling in a message stays text.
         options: Those of the tokenizer's `apply_chat_template`.
-
-    Returns:
-        The token ids, each token's message, and whether it is part of a reply.
     """
     text, content_spans = _content_spans(tokenizer, messages, options)
     if split_special_tokens:
@@ -134,11 +148,13 @@ def tokenize_chat(
     is_special = np.isin(ids, list(_special_tokens(tokenizer)))
 
     next_starts = [start for start, _ in content_spans[1:]] + [len(text)]
-    message_ends = []
+    content_starts, message_ends = [], []
     is_reply = np.zeros(len(ids), dtype=bool)
     for message, (start, end), next_start in zip(messages, content_spans, next_starts, strict=True):
         closing = np.flatnonzero(is_special & (token_starts >= end) & (token_starts < next_start))
         message_end = closing[0] + 1 if len(closing) else int((token_starts < end).sum())
-        is_reply[(token_ends <= start).sum() : message_end] = message["role"] == "assistant"
+        content_starts.append((token_ends <= start).sum())
+        is_reply[content_starts[-1] : message_end] = message["role"] == "assistant"
         message_ends.append(message_end)
-    return ids, np.searchsorted(message_ends, np.arange(len(ids)), side="right"), is_reply
+    message_index = np.searchsorted(message_ends, np.arange(len(ids)), side="right")
+    return ChatTokens(ids, message_index, is_reply, content_starts=np.array([*content_starts, len(ids)]))

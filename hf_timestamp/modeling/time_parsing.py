@@ -7,6 +7,7 @@ turn fields into instants, and `read_time_column` decides for the whole column w
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache, partial
@@ -157,6 +158,14 @@ def read_fields(texts: Sequence[str]) -> Iterator[tuple[np.ndarray, Fields | Non
 def format_time(time_us: int) -> str:
     """ISO 8601 in UTC, as short as it can be without loss."""
     return str(np.datetime_as_string(np.datetime64(int(time_us), "us"), unit="auto")).replace("T", " ")
+
+
+def spell_time(time_us: int, date_format: str, timezone: str | None) -> str:
+    """A time in a strftime format, as the clocks of a zone showed it; by default UTC."""
+    time = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=time_us)
+    with suppress(OverflowError):  # east of Greenwich, the last hours of 9999 have no spelling
+        time = time.astimezone(ZoneInfo(timezone or "UTC"))
+    return time.strftime(date_format)
 
 
 def format_period(seconds: float) -> str:

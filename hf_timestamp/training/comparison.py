@@ -21,15 +21,21 @@ from transformers.utils import cached_file
 
 from ..data.corpus import describe_corpus
 from ..data.splits import split_corpus
-from ..data.timelines import PrefixDataset, TimelineDataset
+from ..data.timelines import TimelineDataset
 from ..modeling.checkpoint_files import file_digest
 from ..modeling.configuration_timestamp import UNKNOWN_TIME
 from ..modeling.modeling_heads import TimestampForEventLabels
 from ..modeling.processing_timestamp import TimestampProcessor
 from ..modeling.time_parsing import format_time
-from ..settings import SPLIT_FRACTION, RunSettings
-from .evaluation import fit_context_length, score_contexts, scored_sampling
-from .finetune import build_trainer, choose_trainable, convert_causal_model, training_context_options
+from ..settings import SPLIT_FRACTION, TEXT_PREFIX, RunSettings
+from .evaluation import score_alone, score_contexts, scored_sampling
+from .finetune import (
+    build_trainer,
+    check_room_for_dates,
+    choose_trainable,
+    convert_causal_model,
+    training_context_options,
+)
 from .metrics import calibration_error, label_metrics, paired_difference
 from .output_folder import cached_record_path, read_record, write_record
 from .trainer import TimestampTrainer
@@ -37,6 +43,7 @@ from .trainer import TimestampTrainer
 logger = logging.getLogger(__name__)
 
 TEST_SPLITS = ("heldout", "future")
+SCORED_SPLITS = (*TEST_SPLITS, *(f"{split}_alone" for split in TEST_SPLITS))
 # These numbers of spans differ from the held-out split's, so that the spans fall in other places.
 TUNING_SPANS = 9
 VALIDATION_SPANS = 7
@@ -77,7 +84,7 @@ def plan_arms(names: Sequence[str], shuffled: Sequence[str], triplet: str | None
     """The arms by name. The prefix's format is "" until it is chosen.
 
     Args:
-        names: Modes, "text_prefix", or "generator_" and a generator.
+        names: Modes, "text_prefix", "default", "default_with_date", or "generator_" and a generator.
         shuffled: Such names, to be run with shuffled dates too.
         triplet: The mode for the ablation of content, time and source, if that is wanted.
         sources: Whether the corpus has them.
@@ -86,15 +93,19 @@ def plan_arms(names: Sequence[str], shuffled: Sequence[str], triplet: str | None
     def named(name: str) -> Arm:
         if name.startswith("generator_"):
             return Arm("ordinal", sources, generator=name.removeprefix("generator_"))
-        if name == "text_prefix":
+        if name == "default":
+            return Arm(RunSettings.mode, sources)
+        if name == "default_with_date":
+            return Arm(RunSettings.mode, sources, date_format="")
+        if name == TEXT_PREFIX:
             return Arm("ordinal", sources, date_format="")
         return Arm(name, sources)
 
     arms = {name: named(name) for name in (*names, *shuffled)}
     arms |= {f"{name}_shuffled": replace(arms[name], shuffled=True) for name in shuffled}
     if triplet is not None:
-        if not sources or triplet == "ordinal":
-            raise ValueError("--triplet needs a --source-column, and a --mode that uses time.")
+        if not sources or triplet in ("ordinal", TEXT_PREFIX):
+            raise ValueError("--triplet needs a --source-column, and a --mode that has a time channel.")
         arms["content"] = Arm("ordinal", sources=False)
         arms["content_time"] = Arm(triplet, sources=False)
         arms["content_source"] = Arm("ordinal", sources=True)
@@ -118,19 +129,8 @@ def comparison_splits(corpus: datasets.Dataset, settings: RunSettings, validate:
 
 
 def _contexts(arm: Arm, corpus: datasets.Dataset, processor: TimestampProcessor, **options: Any) -> TimelineDataset:
-    if arm.date_format is None:
-        contexts = TimelineDataset(corpus, processor, **options)
-    else:
-        contexts = PrefixDataset(corpus, processor, date_format=arm.date_format, **options)
+    contexts = TimelineDataset(corpus, processor, **options)
     return contexts.shuffled(options["seed"]) if arm.shuffled else contexts
-
-
-def _check_room_for_dates(model: Any, contexts: TimelineDataset) -> None:
-    fullest = np.argsort(np.diff(contexts.starts))[-20:]
-    try:
-        fit_context_length(model, max(len(contexts[index]["input_ids"]) for index in fullest))
-    except ValueError as error:
-        raise ValueError(f"With the dates written in, a context is too long. {error} Lower --context-length.") from None
 
 
 def train_arm(config: ComparisonConfig, arm: Arm, seed: int) -> tuple[TimestampTrainer, dict[str, TimelineDataset]]:
@@ -145,6 +145,7 @@ def train_arm(config: ComparisonConfig, arm: Arm, seed: int) -> tuple[TimestampT
             config.splits["train"],
             settings,
             mode=arm.mode,
+            write_date=arm.date_format or False,
             generator=arm.generator,
             sources=None if arm.sources else [],
         )
@@ -154,9 +155,8 @@ def train_arm(config: ComparisonConfig, arm: Arm, seed: int) -> tuple[TimestampT
         scored = {
             name: _contexts(arm, part, processor, **options) for name, part in config.splits.items() if name != "train"
         }
-    if arm.date_format is not None:
-        for part in (contexts, *scored.values()):
-            _check_room_for_dates(model, part)
+    for part in scored.values():
+        check_room_for_dates(model, part)
     if config.labels:
         model = TimestampForEventLabels.from_language_model(model, config.labels)
     model = choose_trainable(model, settings)
@@ -174,8 +174,6 @@ def text_tokens(trainer: TimestampTrainer) -> int:
 
 
 def _summarise(scores: pd.DataFrame, contexts: TimelineDataset, labels: Sequence[str]) -> dict[str, Any]:
-    if scores.empty:
-        raise ValueError("A split has nothing to score. Raise --heldout-fraction and --future-fraction.")
     first = contexts.starts[scores.context]
     # The contexts of one long document count as one timeline, since they are far from independent.
     timelines = scores.loss.groupby(contexts.pieces.event[first]).agg(["sum", "count"])
@@ -186,6 +184,7 @@ def _summarise(scores: pd.DataFrame, contexts: TimelineDataset, labels: Sequence
         "loss": scores.loss.mean(),
         "calibration_error": calibration_error(scores),
         "loss_by_period": {format_time(start): periods[start] for start in periods.index},
+        "texts": int(np.diff(contexts.starts)[scores.context.unique()].sum()),
         "timeline_losses": timelines["sum"].tolist(),
         "timeline_counts": timelines["count"].tolist(),
         "labels": label_metrics(scores, labels),
@@ -200,6 +199,13 @@ def run_arm(config: ComparisonConfig, arm: Arm, seed: int, model_folder: Path | 
         trainer.save_model(str(model_folder))
     if arm.date_format is None:
         del scored["validation"]  # it serves only to choose the prefix's format
+    splits = {}
+    for name, contexts in scored.items():
+        scores = score_contexts(model, contexts, config.settings.max_eval_contexts, seed=0)
+        if scores.empty:
+            raise ValueError("A split has nothing to score. Raise --heldout-fraction and --future-fraction.")
+        splits[name] = _summarise(scores, contexts, config.labels)
+        splits[f"{name}_alone"] = _summarise(score_alone(model, contexts, scores), contexts, config.labels)
     added = model.time_channel.num_parameters()
     return {
         "added_parameters": added,
@@ -207,12 +213,7 @@ def run_arm(config: ComparisonConfig, arm: Arm, seed: int, model_folder: Path | 
         "text_tokens": text_tokens(trainer),
         "text_tokens_per_second": text_tokens(trainer) / logs[-1]["train_runtime"],
         "lambda": {log["step"]: log["lambda"] for log in logs if "lambda" in log},
-        "splits": {
-            name: _summarise(
-                score_contexts(model, part, config.settings.max_eval_contexts, seed=0), part, config.labels
-            )
-            for name, part in scored.items()
-        },
+        "splits": splits,
     }
 
 
@@ -294,7 +295,7 @@ def _pairs(names: Sequence[str]) -> list[tuple[str, str]]:
     usual = [name for name in names if name not in triplet]
     base = "ordinal" if "ordinal" in usual else usual[0]
     pairs = [(name, base) for name in usual if name != base]
-    pairs += [(name, "text_prefix") for name in usual if name != base and not name.endswith("_shuffled")]
+    pairs += [(name, TEXT_PREFIX) for name in usual if name != base and not name.endswith("_shuffled")]
     pairs += [(name, f"{name}_shuffled") for name in usual]
     pairs += [(name, "content") for name in triplet] + [("content_time_source", name) for name in triplet]
     return [(arm, other) for arm, other in dict.fromkeys(pairs) if arm != other and other in names]
@@ -302,7 +303,10 @@ def _pairs(names: Sequence[str]) -> list[tuple[str, str]]:
 
 def _difference(arm: list[dict[str, Any]], other: list[dict[str, Any]], split: str) -> dict[str, Any]:
     ours, theirs = (np.array([run["splits"][split]["timeline_losses"] for run in runs]) for runs in (arm, other))
-    return paired_difference(ours - theirs, np.array(arm[0]["splits"][split]["timeline_counts"]))
+    scored = arm[0]["splits"][split]
+    counts = np.array(scored["timeline_counts"])
+    found = paired_difference(ours - theirs, counts)
+    return found | {"difference_per_text": float(found["difference"] * counts.sum() / scored["texts"])}
 
 
 def compare(runs: ComparisonRuns, arms: dict[str, Arm], seeds: Sequence[int], formats: Sequence[str]) -> dict[str, Any]:
@@ -313,7 +317,7 @@ def compare(runs: ComparisonRuns, arms: dict[str, Arm], seeds: Sequence[int], fo
     prefix_losses: dict[str, float] = {}
     if prefixed := [name for name, arm in arms.items() if arm.date_format is not None]:
         for date_format in formats:
-            trial_arm = replace(arms["text_prefix"], date_format=date_format)
+            trial_arm = Arm("ordinal", arms[prefixed[0]].sources, date_format=date_format)
             trial = runs.get(f"text_prefix as {date_format!r}", trial_arm, seeds[0])
             prefix_losses[date_format] = trial["splits"]["validation"]["loss"]
         best_format = min(prefix_losses, key=lambda date_format: prefix_losses[date_format])
@@ -329,7 +333,7 @@ def compare(runs: ComparisonRuns, arms: dict[str, Arm], seeds: Sequence[int], fo
         "arms": {name: asdict(arms[name]) | _collect(done[name], config.labels) for name in arms},
         "differences": [
             {"arm": arm, "against": other, "split": split} | _difference(done[arm], done[other], split)
-            for split in TEST_SPLITS
+            for split in SCORED_SPLITS
             for arm, other in _pairs(list(arms))
         ],
     }

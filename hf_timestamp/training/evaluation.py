@@ -91,15 +91,28 @@ def log_likelihoods(model: Any, processor: TimestampProcessor, examples: Sequenc
 
 
 def score_contexts(model: Any, contexts: TimelineDataset, max_contexts: int | None, seed: int) -> pd.DataFrame:
-    """Scores a seeded sample of contexts. Each process takes a share, and all get the whole result.
+    """`score_chosen` for a seeded sample of up to `max_contexts` contexts."""
+    if max_contexts is not None and max_contexts < 1:
+        raise ValueError(f"The number of contexts to score is {max_contexts}; it must be at least 1.")
+    return score_chosen(model, contexts, np.random.default_rng(seed).permutation(len(contexts))[:max_contexts])
+
+
+def score_alone(model: Any, contexts: TimelineDataset, scores: pd.DataFrame) -> pd.DataFrame:
+    """Scores again the texts behind these `scores`, each alone. A row's `context` is still that of its timeline."""
+    pieces = np.concatenate([np.arange(*contexts.starts[index : index + 2]) for index in scores.context.unique()])
+    if len(pieces) == scores.context.nunique():
+        return scores
+    alone = score_chosen(model, contexts.alone(), pieces)
+    return alone.assign(context=np.searchsorted(contexts.starts, alone.context, side="right") - 1)
+
+
+def score_chosen(model: Any, contexts: TimelineDataset, chosen: np.ndarray) -> pd.DataFrame:
+    """Scores the contexts with these indices. Each process takes a share, and all get the whole result.
 
     Returns:
         For each token, or each label of each event: its `context`, `loss`, `confidence` and `outcome`, and for a label
         its number. A token's confidence is the probability of the likeliest token, and its outcome whether that came.
     """
-    if max_contexts is not None and max_contexts < 1:
-        raise ValueError(f"The number of contexts to score is {max_contexts}; it must be at least 1.")
-    chosen = np.random.default_rng(seed).permutation(len(contexts))[:max_contexts]
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     rank, processes = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if distributed else (0, 1)
     batches = batches_by_length(chosen, np.diff(contexts.pieces.tokens_before[contexts.starts])[chosen])

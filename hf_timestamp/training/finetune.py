@@ -97,16 +97,30 @@ def training_context_options(model: Any, settings: RunSettings, args: TrainingAr
     """The arguments of `TimelineDataset` for a run's training split."""
     return {
         "context_length": fit_context_length(model, settings.context_length),
+        # A backbone already knows text without a date, so only the time channel needs hidden times to learn from.
+        "hide_times": model.config.mode != "ordinal" or model.config.generator is not None,
         "sampling": settings.sampling,
         "dropout": settings.time_dropout,
         "seed": args.seed if args.data_seed is None else args.data_seed,
     }
 
 
+def check_room_for_dates(model: Any, contexts: TimelineDataset) -> None:
+    """Refuses contexts that their written dates take beyond the backbone's positions."""
+    if contexts.processor.write_date is None:
+        return
+    fullest = np.argsort(np.diff(contexts.starts))[-20:]
+    try:
+        fit_context_length(model, max(len(contexts[index]["input_ids"]) for index in fullest))
+    except ValueError as error:
+        raise ValueError(f"With the dates written in, a context is too long. {error} Lower --context-length.") from None
+
+
 def build_trainer(
     model: Any, contexts: TimelineDataset, settings: RunSettings, args: TrainingArguments, **options: Any
 ) -> TimestampTrainer:
     """The trainer of a run on these `contexts`. The `options` are further arguments of `Trainer`."""
+    check_room_for_dates(model, contexts)
     return TimestampTrainer(
         model=model,
         args=args,
@@ -208,6 +222,8 @@ def _model_and_splits(
     model, processor = load_checkpoint(name, merge=settings.lora_rank is None, dtype=torch.float32)
     asked = settings.conversion_arguments()
     asked.pop("min_source_count", None)  # it holds for the new sources too
+    if asked.get("write_date") is True and model.config.write_date is not None:
+        del asked["write_date"]  # any format will do
     if fixed := [key for key, value in asked.items() if getattr(model.config, key, None) != value]:
         raise ValueError(f"{name} is already converted, so its {', '.join(fixed)} cannot be changed.")
     splits = _split(corpus, settings, trained_spans(model))

@@ -14,11 +14,9 @@ from hf_timestamp import TimestampConfig, TimestampProcessor, count_wording, loa
 from hf_timestamp.analysis.dating import CandidateDates, coverage, discount_length, fit_temperature, guesses
 from hf_timestamp.analysis.passages import Passage
 from hf_timestamp.conversion.corpus_statistics import fit_quantiles
-from hf_timestamp.data.timelines import date_line
 from hf_timestamp.modeling.configuration_timestamp import CYCLE_SECONDS, SECOND_US, UNKNOWN_SOURCE
 from hf_timestamp.settings import DATING_LEVEL, DATING_TEMPERATURE, RunSettings
 from hf_timestamp.training.comparison import Arm, ComparisonConfig, train_arm
-from hf_timestamp.training.evaluation import log_likelihoods
 
 from .jobs import Runner, scratch_arguments, spread_table
 
@@ -52,26 +50,18 @@ def _splits() -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
     return table[~(table.index % 10).isin([turn for turn, _ in HELD_OUT.values()])], held
 
 
-def _with_prefix(model: Any, passage: Passage, date_format: str, times: np.ndarray) -> np.ndarray:
-    lines = passage.processor.tokenize([date_line(time, date_format) for time in times.tolist()])
-    written = [Passage(passage.processor, passage.tokens, line, 2 * CONTEXT) for line in lines]
-    return log_likelihoods(model, passage.processor, [each.examples(0, UNKNOWN_SOURCE)[0] for each in written])
-
-
 def dating_run(arm: str, seed: int, steps: int = -1) -> dict[str, Any]:
     """Trains for an epoch, and gives each held-out passage's log-likelihood in each cell of time."""
     train, held = _splits()
     settings = RunSettings(context_length=CONTEXT, sampled_tokens=4096)
     with scratch_arguments(max_steps=steps, learning_rate=1e-4) as args:
         trainer, _ = train_arm(ComparisonConfig(MODEL, {"train": load_corpus(train)}, settings, args), ARMS[arm], seed)
-    model, date_format = trainer.model, ARMS[arm].date_format
+    model = trainer.model
     candidates = CandidateDates.for_model(model.config)
 
     def curve(text: str) -> list[float]:
         passage = Passage.from_text(model, trainer.processing_class, text)
-        if date_format is None:
-            return candidates.search(partial(passage.scores, model, source_ids=UNKNOWN_SOURCE)).tolist()
-        return candidates.search(partial(_with_prefix, model, passage, date_format)).tolist()
+        return candidates.search(partial(passage.scores, model, source_ids=UNKNOWN_SOURCE)).tolist()
 
     return {name: list(map(curve, part.text)) for name, part in held.items()}
 

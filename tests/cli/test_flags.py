@@ -20,7 +20,7 @@ def test_no_flags_give_the_defaults_of_python():
     assert settings_of("train") == RunSettings() and RunSettings().conversion_arguments() == {}
     everything = RunSettings(given=list(RunSettings().to_dict())).conversion_arguments()
     parameters = inspect.signature(add_timestamps).parameters
-    assert everything == {name: parameters[name].default for name in everything} and len(everything) == 10
+    assert everything == {name: parameters[name].default for name in everything} and len(everything) == 11
 
 
 def test_a_flag_outranks_its_commands_default():

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -7,10 +8,20 @@ import torch
 from helpers import byte_tokenizer, close, gap, launch_two, posts, shake
 from transformers import AutoModelForTokenClassification, AutoProcessor
 
-from hf_timestamp import TimelineDataset, TimestampCollator, TimestampForEventLabels, TimestampProcessor, load_corpus
+from hf_timestamp import (
+    TimelineDataset,
+    TimestampCollator,
+    TimestampForEventLabels,
+    TimestampProcessor,
+    evaluate,
+    load_corpus,
+    split_corpus,
+)
 from hf_timestamp.cli.main import main
-from hf_timestamp.data.timelines import PrefixDataset
+from hf_timestamp.conversion import corpus_statistics
+from hf_timestamp.settings import RunSettings
 from hf_timestamp.training import comparison
+from hf_timestamp.training.checkpoints import load_checkpoint
 from hf_timestamp.training.metrics import calibration_error, label_metrics, paired_difference
 
 HOSTILE = "<script>$x</script>"
@@ -52,11 +63,11 @@ def test_the_prefix_arm_is_scored_on_the_same_tokens(bos, sampling):
     frame.loc[[0, 9], "body"], frame.loc[20, "created_at"] = "", None
     corpus, collate = load_corpus(frame), TimestampCollator(processor)
     plain = TimelineDataset(corpus, processor, 32, sampling)
-    prefixed = PrefixDataset(corpus, processor, 32, sampling, date_format="%Y")
+    prefixed = TimelineDataset(corpus, TimestampProcessor(byte_tokenizer(bos), write_date="%Y"), 32, sampling)
     for pair in zip(plain, prefixed, strict=True):
         ours, theirs = (collate([example])["labels"] for example in pair)
         assert ours[ours != -100].tolist() == theirs[theirs != -100].tolist()
-    assert "</s>2003\n" in "".join(processor.decode(example["input_ids"]) for example in prefixed)
+    assert re.search(r"</s>20\d\d\n", "".join(processor.decode(example["input_ids"]) for example in prefixed))
 
 
 def test_shuffling_changes_only_the_dates():
@@ -84,6 +95,27 @@ def test_a_comparison_reports_every_arm_and_control(flags, tmp_path, capsys):
     assert "no clear difference" in output and list(arms["rotation"]["lambda"][0]) == ["2", "4"]
     page = (tmp_path / "report.html").read_text()
     assert page.count('src="data:image/svg+xml') == page.count("src=") == 3 and "href" not in page
+
+
+def test_the_default_arm_is_what_train_does_and_texts_are_also_scored_alone(flags, tmp_path, monkeypatch):
+    searches, find_periods = [], corpus_statistics.find_periods
+    monkeypatch.setattr(corpus_statistics, "find_periods", lambda *args: searches.append(1) or find_periods(*args))
+    corpus_statistics._find_periods_once.cache_clear()
+    words = "--arms ordinal default default_with_date --seeds 0 --prefix-formats %Y --mode both --keep-models"
+    main(["compare", *flags(tmp_path, f"{words} --learning-rate 1e-2")])
+    found = results(tmp_path)
+    default, dated = found["arms"]["default"], found["arms"]["default_with_date"]
+    assert (default["mode"], default["date_format"], dated["date_format"]) == (RunSettings.mode, None, "%Y")
+    assert len(searches) == 1
+
+    model, processor = load_checkpoint(tmp_path / "comparison_runs" / dated["model"][0])
+    future = split_corpus(load_corpus(posts(400), source="author"))["future"]
+    alone, together = (evaluate(model, processor, future, 32, sampling) for sampling in ("single", "consecutive"))
+    assert dated["future_alone_loss"] == pytest.approx([alone["loss"]], abs=1e-5)
+    assert dated["future_loss"] == pytest.approx([together["loss"]], abs=1e-5)
+    assert abs(alone["loss"] - together["loss"]) > 1e-3
+    row = next(row for row in found["differences"] if row["split"] == "future_alone")
+    assert row["difference_per_text"] == pytest.approx(row["difference"] * alone["tokens"] / len(future))
 
 
 def test_finished_runs_are_kept_and_stale_ones_are_not_used(flags, tmp_path, monkeypatch):
