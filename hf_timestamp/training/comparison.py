@@ -205,7 +205,8 @@ def run_arm(config: ComparisonConfig, arm: Arm, seed: int, model_folder: Path | 
         if scores.empty:
             raise ValueError("A split has nothing to score. Raise --heldout-fraction and --future-fraction.")
         splits[name] = _summarise(scores, contexts, config.labels)
-        splits[f"{name}_alone"] = _summarise(score_alone(model, contexts, scores), contexts, config.labels)
+        if name in TEST_SPLITS:
+            splits[f"{name}_alone"] = _summarise(score_alone(model, contexts, scores), contexts, config.labels)
     added = model.time_channel.num_parameters()
     return {
         "added_parameters": added,
