@@ -128,6 +128,9 @@ class RunSettings:
     time_learning_rate: float = _setting(
         3e-3, "that of the time and source parameters", group="training", type=float, metavar="RATE"
     )
+    angle_learning_rate: float = _setting(
+        1e-4, "that of the learned RoPE angles", group="training", type=float, metavar="RATE"
+    )
     time_dropout: float = _setting(
         0.1, "how often a time or a source is hidden", group="training", type=float, metavar="SHARE"
     )

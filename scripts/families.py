@@ -66,7 +66,7 @@ def try_mode(backbone: torch.nn.Module, mode: str) -> str:
     """ "yes", "refused: ..." or "WRONG: ...". A check that the bare backbone fails too is not held against time."""
     config = TimestampConfig(mode=mode, range_us=RANGE_US, knots_us=[0, RANGE_US], num_sources=3, encoding_dim=16)
     try:
-        model, _ = wrap_backbone(copy.deepcopy(backbone), config, range(50) if mode == "embedding" else ())
+        model, _ = wrap_backbone(copy.deepcopy(backbone), config, lexicon_size=50)
     except ValueError as error:
         return f"refused: {error}"
     plain = {"input_ids": IDS, "attention_mask": torch.ones_like(IDS)}

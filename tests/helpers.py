@@ -73,6 +73,9 @@ def shake(module, size=0.1):
     torch.manual_seed(1)
     for parameter in module.parameters():
         parameter.data += size * torch.randn_like(parameter)
+    for name, buffer in module.named_buffers():
+        if name.endswith("log_ratios"):
+            buffer += size * torch.randn_like(buffer)
     return module
 
 

@@ -8,12 +8,15 @@ from typing import Any, Self
 import datasets
 import numpy as np
 import pandas as pd
+import torch
 from scipy.special import softmax
 from tqdm.auto import tqdm
 
 from ..data.time_arguments import as_dates, read_time
 from ..modeling.configuration_timestamp import SECOND_US, UNKNOWN_SOURCE, UNKNOWN_TIME, TimestampConfig
+from ..modeling.integrations import active_channel
 from ..modeling.processing_timestamp import TimestampProcessor
+from ..modeling.time_lexicon import CountedLexicon
 from ..modeling.time_parsing import parse_times
 from ..settings import CALIBRATION_PASSAGES, DATING_LEVEL, DATING_TEMPERATURE
 from ..training.evaluation import fit_context_length
@@ -26,6 +29,9 @@ REFINED_PEAKS = 4
 TRIED_TIMES = 4099  # a prime, so that the tries fall in step with no cycle
 EVEN_SHARE = 0.02  # of the prior, so that no date is impossible
 FULL_WEIGHT_TOKENS = 64
+# The weights of the lexicon's coarse and fine level, and that of the model's likelihood beside any counts.
+LEXICON_WEIGHTS = (0.1, 0.4)
+MODEL_WEIGHT = 0.5
 TRIED_TEMPERATURES = np.geomspace(1 / 8, 64, 109)
 
 
@@ -99,18 +105,20 @@ class CandidateDates:
         log_prior = np.log(np.diff(_share_before(edges, quantiles_us)).clip(min=1e-300))
         return cls(edges, times, log_prior, 2 ** int(np.log2(max(stride, 1))))
 
-    def search(self, score: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    def search(self, score: Callable[[np.ndarray], np.ndarray], evidence: Any = 0.0) -> np.ndarray:
         """Each cell's score. The stride is halved around the likeliest cells, and the others are interpolated.
 
         Args:
             score: Gives a log-likelihood for each of a batch of times.
+            evidence: What else is known of each cell, in the units of the score. It only guides the search.
         """
+        known = self.log_prior + evidence
         stride = self.stride
         cells = np.arange(0, CELLS, stride)
         scores = score(self.times[cells])
         while stride > 1:
             stride //= 2
-            best = cells[np.argsort(-scores - self.log_prior[cells], kind="stable")[:REFINED_PEAKS]]
+            best = cells[np.argsort(-scores - known[cells], kind="stable")[:REFINED_PEAKS]]
             new = np.intersect1d(np.concatenate([best - stride, best + stride]), np.arange(CELLS))
             cells = np.append(cells, new)
             scores = np.append(scores, score(self.times[new]))
@@ -173,12 +181,32 @@ def discount_length(log_likelihoods: Any, num_tokens: int) -> np.ndarray:
     return np.asarray(log_likelihoods) / max(num_tokens / FULL_WEIGHT_TOKENS, 1) ** 0.5
 
 
-def _curve(
+def lexicon_evidence(model: Any, tokens: Any, times: np.ndarray) -> np.ndarray | None:
+    """The summed log-ratios (times, levels) of a text's distinct tokens, or None if the model holds no counts.
+
+    The model's likelihood holds them too, but the search tries too few dates to see their fine detail there.
+    """
+    lexicon = active_channel(model).lexicon
+    if not isinstance(lexicon, CountedLexicon) or not lexicon.num_texts:
+        return None
+    device = lexicon.tokens.device
+    is_used = torch.isin(lexicon.tokens.long(), torch.as_tensor(tokens, device=device))
+    weights = lexicon.knot_weights(torch.as_tensor(times, device=device))
+    return (weights @ lexicon.log_ratios[:, is_used].sum(-1)).cpu().numpy()
+
+
+def dating_curve(
     model: Any, passage: Passage, source_id: int, candidates: CandidateDates, wording: NgramCounts | None
 ) -> np.ndarray:
-    curve = candidates.search(partial(passage.scores, model, source_ids=source_id))
+    """The evidence for each cell: the model's likelihood, with the counts of the `wording` or else of its lexicon."""
+    score = partial(passage.scores, model, source_ids=source_id)
     if wording is not None:
-        curve = wording.sharpen(curve, passage.tokens, candidates.times)
+        evidence = wording.evidence(passage.tokens, candidates.times)
+    elif (levels := lexicon_evidence(model, passage.tokens, candidates.times)) is not None:
+        evidence = levels @ LEXICON_WEIGHTS
+    else:
+        return discount_length(candidates.search(score), len(passage.tokens))
+    curve = MODEL_WEIGHT * candidates.search(score, evidence / MODEL_WEIGHT) + evidence
     return discount_length(curve, len(passage.tokens))
 
 
@@ -226,7 +254,7 @@ def date_text(
     """
     _check(level, temperature)
     candidates = _candidates(model, processor, wording, between, **time_format)
-    curve = _curve(
+    curve = dating_curve(
         model, Passage.from_text(model, processor, text), processor.source_ids([source])[0], candidates, wording
     )
     low, best, high = as_dates(guesses(candidates, [curve], temperature, level)[0])
@@ -270,7 +298,7 @@ def calibrate_dating(
         ids = processor.tokenize([corpus[row]["text"]])[0]
         start = rng.integers(max(len(ids) - tokens, 0) + 1)
         passage = Passage(processor, ids[start : start + tokens], [], fit_context_length(model, None))
-        curves.append(_curve(model, passage, UNKNOWN_SOURCE, candidates, wording))
+        curves.append(dating_curve(model, passage, UNKNOWN_SOURCE, candidates, wording))
     return fit_temperature(candidates, curves, times[chosen], level)
 
 

@@ -123,15 +123,16 @@ def inspect_model(model: Any) -> Inspection:
     model.eval()
     times = spread_times(config, PROBE_TIMES).sort().values.to(model.device)
     if isinstance(config, TimestampConfig):
-        added = active_channel(model)
-        encoding, angles = added.encoding, added.angles
+        channel = active_channel(model)
+        num_added, encoding, angles = channel.num_values(), channel.encoding, channel.angles
         name = f"language model, mode {config.mode}"
         if config.write_date is not None:
             name += f", date written as {config.write_date!r}"
         if config.generator:
             name += f", generator {config.generator}"
     else:
-        added, encoding, angles = model.time_encoding, model.time_encoding, None
+        encoding, angles = model.time_encoding, None
+        num_added = 0 if encoding is None else sum(weight.numel() for weight in encoding.parameters())
         name = f"{type(model).__name__}, encoding {config.encoding}"
     # By name, since an adapter has a copy of the channel.
     others = [weight for key, weight in model.named_parameters() if not re.search(r"time_(channel|encoding)\.", key)]
@@ -141,7 +142,7 @@ def inspect_model(model: Any) -> Inspection:
         periods=[],
         gate_periodic=None,
         lambda_=None,
-        added_parameters=0 if added is None else sum(weight.numel() for weight in added.parameters()),
+        added_parameters=num_added,
         other_parameters=sum(weight.numel() for weight in others),
     )
     if isinstance(encoding, TimeEncoding):
@@ -150,7 +151,7 @@ def inspect_model(model: Any) -> Inspection:
         found.gate_by_time = dict(zip(times.tolist(), encoding.periodic_weights(times).tolist(), strict=True))
     if isinstance(angles, SirenAngles):
         found.periods += _rotation_periods(angles, times)
-        found.lambda_ = added.readings()["lambda"]
+        found.lambda_ = channel.readings()["lambda"]
     found.periods.sort(key=lambda period: (period.pathway, -period.strength))
     model.train(training)
     return found

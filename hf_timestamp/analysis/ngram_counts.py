@@ -20,10 +20,9 @@ HASH_ROWS = 2**21 - 9  # a prime. Tokens take this many rows, and their pairs ar
 # For the era's rates and the moment's: the spread in cells, and the cells' worth of the broader rate to start with.
 ERA = (8, 1)
 MOMENT = (1, 10)
-# The weights of log(era's rate) and log(moment's / era's), for tokens and for pairs; and that of the model beside them.
+# The weights of log(era's rate) and log(moment's / era's), for tokens and for pairs.
 TOKEN_WEIGHTS = (0.05, 0.6)
 PAIR_WEIGHTS = (0.09, 0.25)
-MODEL_WEIGHT = 0.5
 
 
 def _features(ids: np.ndarray, events: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -89,10 +88,6 @@ class NgramCounts:
         curve = weights[:, 0] @ np.log(rates[1] / rates[0]) + weights[:, 1] @ np.log(rates[2] / rates[1])
         filled = self.totals > 0  # equal times share one cell, and leave its neighbours empty
         return np.interp(times, self.centres[filled], curve[filled])
-
-    def sharpen(self, log_likelihoods: Any, tokens: Any, times: np.ndarray) -> np.ndarray:
-        """A model's log-likelihoods of the `tokens` at those `times`, joined with the counts' evidence."""
-        return MODEL_WEIGHT * np.asarray(log_likelihoods) + self.evidence(tokens, times)
 
 
 def count_wording(corpus: datasets.Dataset, processor: TimestampProcessor) -> NgramCounts:

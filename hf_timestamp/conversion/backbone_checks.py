@@ -3,12 +3,15 @@
 Most ways in which a backbone can drop time are silent, so each one is tried.
 """
 
+import math
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import GenerationConfig
 
 from ..modeling.configuration_timestamp import (
@@ -18,12 +21,14 @@ from ..modeling.configuration_timestamp import (
     ROTATION_MODES,
     TimestampConfig,
 )
-from ..modeling.hooks import OUTPUT_SHIFT_KEYWORD, find_decoder
+from ..modeling.hooks import LAYER_SHIFT_KEYWORD, OUTPUT_SHIFT_KEYWORD, find_decoder
+from ..modeling.time_lexicon import CountedLexicon
 from ..modeling.time_rope import ROPE_LAYOUTS, backbone_rope, rope_layer_types
 
 # A shift of the input passes through every layer, so its gradient is noisier and it moves more slowly.
 INPUT_GAIN = 0.3
 OUTPUT_GAIN = 2.0
+SHIFTED_SHARE = 0.5
 CHECK_LENGTH = 8
 CHECK_PROMPT_LENGTH = 5
 
@@ -81,6 +86,37 @@ def measure_output(backbone: Any, encoding_dim: int) -> tuple[int, float]:
     return widths[0], OUTPUT_GAIN / spread / encoding_dim**0.5
 
 
+@torch.no_grad()
+def measure_states(backbone: Any) -> float:
+    """A unit for weights that read the last hidden states: with it, weights of ±1 give at most about 1."""
+    states = find_decoder(backbone)(input_ids=_sample_ids(backbone, CHECK_LENGTH))[0]
+    return 1 / states.float().abs().sum(-1).mean().item()
+
+
+@torch.no_grad()
+def find_shifted_layers(backbone: Any, width: int) -> list[str]:
+    """The attention modules of the earlier layers, as far as a keyword reaches them and their output has this width.
+
+    A written date's effect on the later layers is mostly to repeat its digits.
+    """
+    decoder = find_decoder(backbone)
+    reached = []
+
+    def note(name: str, attention: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+        if LAYER_SHIFT_KEYWORD in kwargs and isinstance(output, tuple) and output[0].shape == (1, 2, width):
+            reached.append(name)
+
+    ids = _sample_ids(backbone, 2)
+    with ExitStack() as hooks:
+        for name, module in decoder.named_modules():
+            is_part_of_layer = re.fullmatch(r"\w+\.\d+\.\w+", name)
+            if is_part_of_layer and type(module).__name__.endswith("Attention"):
+                hooks.enter_context(module.register_forward_hook(partial(note, name), with_kwargs=True))
+        backbone(input_ids=ids, **{LAYER_SHIFT_KEYWORD: ids})
+    names = list(dict.fromkeys(reached))
+    return names[: math.ceil(SHIFTED_SHARE * len(names))]
+
+
 def measure_rope(decoder: Any) -> tuple[int, str | None]:
     """The number of angles and their layout, read from the RoPE at position 1; (0, None) if it cannot be read."""
     num_pairs, layouts = 0, list(ROPE_LAYOUTS)
@@ -97,18 +133,20 @@ def measure_rope(decoder: Any) -> tuple[int, str | None]:
 
 
 @contextmanager
-def perturbed(module: nn.Module | None, size: float = 0.05) -> Iterator[None]:
+def perturbed(module: Any, size: float = 0.05) -> Iterator[None]:
     """Moves the weights off their zero start, which would hide every fault, and then puts them back."""
-    parameters = [] if module is None else list(module.parameters())
-    saved = [parameter.detach().clone() for parameter in parameters]
+    weights = [] if module is None else [weight.data for weight in module.parameters()]
+    if isinstance(getattr(module, "lexicon", None), CountedLexicon):
+        weights.append(module.lexicon.log_ratios)
+    saved = [weight.clone() for weight in weights]
     generator = torch.Generator().manual_seed(0)
     try:
-        for parameter in parameters:
-            parameter.data += size * torch.randn(parameter.shape, generator=generator).to(parameter)
+        for weight in weights:
+            weight += size * torch.randn(weight.shape, generator=generator).to(weight)
         yield
     finally:
-        for parameter, value in zip(parameters, saved, strict=True):
-            parameter.data.copy_(value)
+        for weight, value in zip(weights, saved, strict=True):
+            weight.copy_(value)
 
 
 def _distance(logits: Tensor, others: Tensor) -> float:

@@ -19,7 +19,6 @@ from ..data.time_arguments import parse_cycles
 from ..modeling import MODEL_FOR_TASK
 from ..modeling.checkpoint_files import WeightsOrigin, hub_options
 from ..modeling.configuration_timestamp import (
-    EMBEDDING_MODES,
     LEARNED_ROTATION_MODES,
     MODES,
     ROTATION_MODES,
@@ -32,11 +31,18 @@ from ..modeling.hooks import find_decoder
 from ..modeling.processing_timestamp import LONGEST_DATE_US, TimestampProcessor
 from ..modeling.time_parsing import TimeFormat, parse_times, spell_time
 from ..settings import RunSettings
-from .backbone_checks import ConversionCheck, has_plain_head, measure_input, measure_output, measure_rope
+from .backbone_checks import (
+    ConversionCheck,
+    find_shifted_layers,
+    has_plain_head,
+    measure_input,
+    measure_output,
+    measure_rope,
+    measure_states,
+)
 from .corpus_statistics import (
     calendar_cycles,
     check_sources,
-    common_tokens,
     fit_date_format,
     fit_drift_turns,
     fit_knots,
@@ -54,6 +60,8 @@ from .trained_times import set_trained_spans
 logger = logging.getLogger(__name__)
 
 CYCLE_GAIN = 8.0
+LEXICON_SPANS = (8, 96)
+SHIFT_SPANS = (4, 16, 64)
 
 
 def add_timestamps(
@@ -96,7 +104,7 @@ def add_timestamps(
             turns of the slowest cycle if that is fewer.
         encoding: "fitted", or the papers' own forms, "paper000" and "paper002".
         encoding_dim: The width of the time embedding and of a source embedding.
-        lexicon_size: How many of the corpus's commonest tokens have their logits follow the time directly.
+        lexicon_size: How many of the training text's commonest tokens have their logits follow the time directly.
         start_token: Whether the processor puts the end-of-text token before a text that has no BOS token.
         angles: "fitted", or "paper003".
         generator: Adds an encoding of elapsed time: "rotation", "decay", "damped_rotation" or "jordan".
@@ -170,16 +178,14 @@ def add_timestamps(
         **reading,
     )
 
-    fits_embedding = mode in EMBEDDING_MODES and encoding == "fitted"
     fits_angles = mode in LEARNED_ROTATION_MODES and angles == "fitted"
-    if corpus is not None and cycles is None and (fits_embedding or fits_angles):
+    if corpus is not None and cycles is None and (config.has_fitted_embedding or fits_angles):
         config.found_cycles_seconds = search_cycles(*wording_signals(corpus, processor), encoding_dim, calendar)
         config.cycles_seconds = list(dict.fromkeys(config.found_cycles_seconds + config.cycles_seconds))
     config.drift_turns = drift_turns or fit_drift_turns(range_us, config.cycles_seconds)
 
     backbone = MODEL_FOR_TASK[config.task].backbone_class.from_pretrained(name_or_path, dtype=dtype, **load_kwargs)
-    lexicon_ids = common_tokens(corpus, processor, lexicon_size) if is_causal and config.can_have_lexicon else ()
-    model, processor.can_pack = wrap_backbone(backbone, config, lexicon_ids)
+    model, processor.can_pack = wrap_backbone(backbone, config, lexicon_size)
     model.processor = processor
     model.origin = WeightsOrigin.record(model, name_or_path, hub)
     set_trained_spans(model, [])
@@ -271,13 +277,13 @@ def _read_licence(name_or_path: str | os.PathLike, **hub: Any) -> dict[str, Any]
     return {name: metadata[name] for name in ("license", "license_name", "license_link") if name in metadata}
 
 
-def wrap_backbone(backbone: Any, config: TimestampConfig, lexicon_ids: Any = ()) -> tuple[Any, bool]:
+def wrap_backbone(backbone: Any, config: TimestampConfig, lexicon_size: int = 0) -> tuple[Any, bool]:
     """Completes `config` from a loaded backbone, wraps it and checks the result.
 
     Args:
         backbone: A model with the head of `config.task`.
         config: One that has the range, the cycles and the sources.
-        lexicon_ids: The tokens whose logits follow the time.
+        lexicon_size: The most tokens whose logits follow the time.
 
     Returns:
         The model, and whether examples can share a row.
@@ -293,7 +299,13 @@ def wrap_backbone(backbone: Any, config: TimestampConfig, lexicon_ids: Any = ())
     config.embedding_size, config.embedding_scale = measure_input(backbone, config.encoding_dim)
     config.output_size, config.output_scale = measure_output(backbone, config.encoding_dim)
     config.plain_head = config.task == "text-generation" and has_plain_head(backbone)
-    config.lexicon_size = len(lexicon_ids) if config.plain_head else 0
+    if config.plain_head and config.has_fitted_embedding and lexicon_size:
+        config.lexicon_size = min(lexicon_size, backbone.get_output_embeddings().out_features)
+        config.lexicon_spans = list(LEXICON_SPANS)
+        config.state_scale = measure_states(backbone)
+    if config.task == "text-generation" and config.has_fitted_embedding and config.output_size:
+        config.shifted_layers = find_shifted_layers(backbone, config.output_size)
+        config.shift_spans = list(SHIFT_SPANS)
     config.rope_pairs, config.rope_layout = measure_rope(find_decoder(backbone))
     if config.generator in TURNING_GENERATORS and not config.rope_pairs:
         raise ValueError(
@@ -309,6 +321,4 @@ def wrap_backbone(backbone: Any, config: TimestampConfig, lexicon_ids: Any = ())
     if (encoding := model.time_channel.encoding) is not None and config.encoding == "fitted":
         # True cycles start louder than drift, so that what repeats is learned through them and carries on.
         encoding.periodic_norm.weight.data[: 2 * len(config.cycles_seconds)] = CYCLE_GAIN
-    if (lexicon := model.time_channel.lexicon) is not None:
-        lexicon.tokens.copy_(torch.as_tensor(lexicon_ids))
     return model, check.run(model)

@@ -1,4 +1,4 @@
-"""What a model takes from its training corpus: the range, the cycles, the commonest tokens and the sources."""
+"""What a model takes from its training corpus: the range, the cycles and the sources."""
 
 import logging
 import math
@@ -91,15 +91,6 @@ def fit_date_format(range_us: int) -> str:
         if range_us >= DATE_UNITS * CYCLE_SECONDS[unit] * SECOND_US:
             return sentence
     return DATE_SENTENCES["second"]
-
-
-def common_tokens(corpus: datasets.Dataset, processor: TimestampProcessor, limit: int) -> np.ndarray:
-    """The ids of the corpus's most frequent tokens, in ascending order."""
-    counts = np.zeros(len(processor.tokenizer), dtype=np.int64)
-    for chunk in tokenize_corpus(corpus, processor).data.column("input_ids").chunks:
-        counts += np.bincount(chunk.flatten().to_numpy(), minlength=len(counts))
-    counts[processor.separator_id] += len(corpus)
-    return np.sort(np.argsort(-counts, kind="stable")[: min(limit, np.count_nonzero(counts))])
 
 
 def calendar_cycles(range_us: int, times: np.ndarray | None = None) -> list[float]:

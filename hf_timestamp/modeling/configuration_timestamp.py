@@ -61,7 +61,17 @@ CHANNEL_SETTINGS = (
     "write_date",
     "num_sources",
     "lexicon_size",
+    "lexicon_spans",
+    "shifted_layers",
+    "shift_spans",
 )
+# A saved config that lacks one of these was made without that part.
+_ABSENT_FROM_FORMAT_1: dict[str, Any] = {
+    "write_date": None,
+    "lexicon_spans": [],
+    "shifted_layers": [],
+    "shift_spans": [],
+}
 
 
 def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -147,13 +157,17 @@ class TimestampConfig(TimeConfig):
         generator_seconds: The shortest and the longest time scale of its rates.
         unordered: Whether events are placed by their times alone.
         write_date: The strftime format in which the processor writes the date before an event, if it does.
+        reads_labels: Whether a model of event labels also reads those of earlier events.
         num_sources: The rows of the source table, the "unknown" row included; 0 for a model without sources.
         embedding_size: The width of the backbone's token embeddings.
         output_size: The width of its last hidden states; 0 if they cannot be reached.
         embedding_scale, output_scale: The units of the shifts added there, so that one learning rate suits every
             backbone.
+        state_scale: The unit of the weights that read those states.
+        shifted_layers: The names, within the decoder, of the attention modules whose outputs the time shifts.
         plain_head: Whether the backbone's logits are one linear layer on those states, neither scaled nor capped.
         lexicon_size: The number of tokens whose logits follow the time directly.
+        lexicon_spans: The spans of its coarse and its fine level. It has none if it is learned, and not counted.
         added_spans_us: The stretches of time that later training added, each from its end nearer the first range.
         num_events, quantiles_us: The number of training events, and times that cut them into equal shares.
         trained_spans_us: The stretches of time, ends included, that hold every event that these weights were trained
@@ -178,13 +192,18 @@ class TimestampConfig(TimeConfig):
     generator_seconds: list[float] = field(default_factory=lambda: [3600.0, 3e8])
     unordered: bool = False
     write_date: str | None = None
+    reads_labels: bool = False
     num_sources: int = 0
     embedding_size: int = 0
     embedding_scale: float = 1.0
     output_size: int = 0
     output_scale: float = 1.0
+    state_scale: float = 1.0
+    shifted_layers: list[str] = field(default_factory=list)
+    shift_spans: list[int] = field(default_factory=list)
     plain_head: bool = False
     lexicon_size: int = 0
+    lexicon_spans: list[int] = field(default_factory=list)
     added_spans_us: list[list[int]] = field(default_factory=list)
     num_events: int = 0
     quantiles_us: list[int] = field(default_factory=list)
@@ -234,9 +253,9 @@ class TimestampConfig(TimeConfig):
         return self.generator is not None or self.unordered
 
     @property
-    def can_have_lexicon(self) -> bool:
-        """Whether the logits can follow the time directly, which needs knots from a corpus."""
-        return self.mode in EMBEDDING_MODES and self.encoding == "fitted" and bool(self.knots_us)
+    def has_fitted_embedding(self) -> bool:
+        """Whether time enters as our own form of the embedding, which alone has a lexicon and shifted layers."""
+        return self.mode in EMBEDDING_MODES and self.encoding == "fitted"
 
     def channel_settings(self) -> dict[str, Any]:
         """The values of the `CHANNEL_SETTINGS`."""
@@ -244,6 +263,7 @@ class TimestampConfig(TimeConfig):
 
     def changed_channel_settings(self, saved: dict[str, Any]) -> list[str]:
         """The names of the `CHANNEL_SETTINGS` in which a saved config differs from this one."""
+        saved = _ABSENT_FROM_FORMAT_1 | saved
         return [name for name, value in self.channel_settings().items() if saved.get(name, value) != value]
 
     def get_text_config(self, *args: Any, **kwargs: Any) -> transformers.PreTrainedConfig:

@@ -17,16 +17,27 @@ from .time_attention import (
     unordered_layout,
     use_key_bias,
 )
-from .time_channel import LogitBias, TimeChannel, TimeChannelOutput
+from .time_channel import LayerShift, TimeChannel, TimeChannelOutput
 from .time_encoding import check_timestamps
+from .time_lexicon import LogitBias
 from .time_rope import Rope, backbone_rope, rope_layer_types, rotate_rope
 
 # The turned (cos, sin) of each layer type travel from the decoder to its layers under this keyword.
 ROPE_KEYWORD = "timed_position_embeddings"
 # The shift of the last hidden states travels to the decoder's forward hook under this keyword.
 OUTPUT_SHIFT_KEYWORD = "time_output_shift"
+# The `LayerShift` travels to the shifted layers' attention modules under this keyword.
+LAYER_SHIFT_KEYWORD = "time_layer_shift"
+# A `LastStates` travels to the decoder's forward hook under this keyword.
+STATES_KEYWORD = "time_last_states"
 # What this release of transformers calls the cache.
 CACHE_ARGUMENT = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+
+
+class LastStates:
+    """Brings one call's last hidden states out of a backbone that returns only its logits."""
+
+    tensor: Tensor | None = None
 
 
 def find_decoder(backbone: Any) -> Any:
@@ -44,6 +55,8 @@ def attach_time_channel(decoder: Any, config: TimestampConfig) -> None:
     decoder.register_forward_pre_hook(_inject_before_decoder, with_kwargs=True)
     if config.output_size:
         decoder.register_forward_hook(_shift_after_decoder, with_kwargs=True)
+    for index, name in enumerate(config.shifted_layers):
+        decoder.get_submodule(name).register_forward_hook(_ShiftAttention(index), with_kwargs=True)
     if config.rotates_rope:
         _hook_layers(decoder)
     if config.generator in BIAS_GENERATORS:
@@ -204,10 +217,7 @@ def cache_decode_time(decoder: Any, time_inputs: dict[str, Tensor], tokens: Tens
         return tokens.new_full((len(tokens), 1), TIME_INPUTS[name], dtype=torch.int64)
 
     timestamps = last_column("timestamps")
-    output = decoder.time_channel(timestamps, last_column("source_ids"), torch.zeros_like(timestamps, dtype=torch.bool))
-    if output.logit_bias is None:
-        return output
-    return output._replace(logit_bias=output.logit_bias.with_product())
+    return decoder.time_channel(timestamps, last_column("source_ids"), torch.zeros_like(timestamps, dtype=torch.bool))
 
 
 def _check_position_limit(decoder: Any, inputs: dict[str, Any], positions: Tensor) -> None:
@@ -233,6 +243,13 @@ def _as_decoder_inputs(decoder: Any, output: TimeChannelOutput, embeds: Tensor, 
         inputs["inputs_embeds"] = (embeds + output.input_shift.to(embeds.device)).to(embeds.dtype)
     if config.output_size:
         inputs[OUTPUT_SHIFT_KEYWORD] = output.output_shift
+    if (layer_shift := output.layer_shift) is not None:
+        first_layer = decoder.get_submodule(config.shifted_layers[0].rpartition(".")[0])
+        if layer_shift.weight.requires_grad and _is_reentrant(first_layer):
+            # That kind of checkpointing cannot train a keyword's tensor. DDP still wants a gradient for it.
+            inputs["inputs_embeds"] = inputs["inputs_embeds"] + 0 * layer_shift.weight.sum().to(embeds)
+            layer_shift = layer_shift._replace(weight=layer_shift.weight.detach())
+        inputs[LAYER_SHIFT_KEYWORD] = layer_shift
     if config.rotates_rope:
         inputs[ROPE_KEYWORD] = {}
         for layer_type in rope_layer_types(decoder):
@@ -298,10 +315,25 @@ def _shift_after_decoder(decoder: nn.Module, args: tuple, kwargs: dict[str, Any]
     if shift is None:
         return output
     hidden_states = (hidden_states + shift.to(hidden_states.device)).to(hidden_states.dtype)
+    if STATES_KEYWORD in kwargs:
+        kwargs[STATES_KEYWORD].tensor = hidden_states
     if isinstance(output, tuple):
         return (hidden_states, *output[1:])
     output["last_hidden_state"] = hidden_states
     return output
+
+
+class _ShiftAttention:
+    """An attention module's forward hook, which adds its layer's shift."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def __call__(self, attention: nn.Module, args: tuple, kwargs: dict[str, Any], output: tuple) -> tuple:
+        if LAYER_SHIFT_KEYWORD not in kwargs:
+            raise ValueError(f"No `timestamps` reached this {type(attention).__name__}, so time would have no effect.")
+        shift: LayerShift = kwargs[LAYER_SHIFT_KEYWORD]
+        return (output[0] + (shift.features @ shift.weight[self.index]).to(output[0]), *output[1:])
 
 
 def _is_reentrant(layer: Any) -> bool:

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
 from transformers.modeling_outputs import TokenClassifierOutput
 
-from .configuration_timestamp import BIAS_GENERATORS, IGNORE_INDEX, TimestampConfig
+from .configuration_timestamp import BIAS_GENERATORS, IGNORE_INDEX, TIME_INPUTS, TimestampConfig
 from .hooks import attach_time_channel, find_decoder, inject_time, require_timestamps, without_none
 from .modeling_wrapper import BackboneWrapper, TimestampWrapper, class_reference
-from .time_channel import Lexicon
 from .time_encoding import Dense, reset_module
+from .time_lexicon import LearnedLexicon
 
 
 def headless_and_classifier_map() -> dict[str, str]:
@@ -29,9 +29,10 @@ class _WithOwnHead(BackboneWrapper):
     def __init__(self, config: TimestampConfig, backbone: Any = None) -> None:
         if config.unordered or config.generator in BIAS_GENERATORS:
             raise ValueError(f'For {self.task}, a model cannot be unordered, and its generator can only be "rotation".')
-        # These two serve only to predict the next token.
+        # These serve only to predict the next token.
         config.plain_head = False
         config.lexicon_size = 0
+        config.lexicon_spans = []
         super().__init__(config, backbone)
         config.auto_map = headless_and_classifier_map() | config.auto_map
 
@@ -121,7 +122,8 @@ class TimestampModel(_WithOwnHead):
 class TimestampForEventLabels(TimestampWrapper):
     """Predicts several yes-or-no labels for each event of a timeline. `from_language_model` makes one.
 
-    It gives a logit for each label at every token. An event's own logits are those at its last token.
+    It gives a logit for each label at every token. An event's own logits are those at its last token. They depend on
+    the labels of the events before it, where those are given, and never on its own.
 
     Args:
         config: The model's config, whose `id2label` names the labels.
@@ -139,6 +141,9 @@ class TimestampForEventLabels(TimestampWrapper):
         self.decoder = decoder
         hidden_size = config.output_size or config.get_text_config().hidden_size
         self.label_head = Dense(hidden_size, config.num_labels, bound=0.0)
+        self.label_embedding = None
+        if config.reads_labels:
+            self.label_embedding = Dense(2 * config.num_labels, config.embedding_size, bound=0.0, bias=False)
         self.post_init()
 
     @classmethod
@@ -155,18 +160,34 @@ class TimestampForEventLabels(TimestampWrapper):
         config.id2label = dict(enumerate(labels))
         config.label2id = {name: index for index, name in enumerate(labels)}
         config.plain_head = False
+        config.reads_labels = True
         # The labels take the place of the tokens in the lexicon, which then follows each label's rate through time.
-        config.lexicon_size = len(labels) if config.can_have_lexicon else 0
+        config.lexicon_size = len(labels) if config.has_fitted_embedding and config.knots_us else 0
+        config.lexicon_spans = []
         decoder.time_channel.lexicon = None
         if config.lexicon_size:
-            decoder.time_channel.lexicon = Lexicon(config).apply(reset_module).to(model.device)
+            decoder.time_channel.lexicon = LearnedLexicon(config).apply(reset_module).to(model.device)
         labeller = cls(config, decoder)
         labeller.processor = model.processor
         labeller.label_head.to(model.device, model.dtype)
+        labeller.label_embedding.to(model.device, model.dtype)
         return labeller.train(model.training)
 
     def _init_weights(self, module: nn.Module) -> None:
         reset_module(module)
+
+    def _with_earlier_labels(self, inputs: dict[str, Any], labels: Tensor) -> dict[str, Any]:
+        """Puts each event's labels on the separator after it, which then counts as a token of that event."""
+        previous = nn.functional.pad(labels[:, :-1], (0, 0, 1, 0), value=IGNORE_INDEX)
+        if "position_ids" in inputs:  # in a packed row, another example comes before each first token
+            previous = previous.masked_fill((inputs["position_ids"] == 0)[..., None], IGNORE_INDEX)
+        outcomes = torch.cat([previous == 1, previous == 0], dim=-1)
+        embeds = self.decoder.get_input_embeddings()(inputs["input_ids"])
+        shift = self.label_embedding(outcomes.to(self.label_head.weight)) * self.config.embedding_scale
+        changed = {"input_ids": None, "inputs_embeds": embeds + shift.to(embeds)}
+        for name in inputs.keys() & TIME_INPUTS:
+            changed[name] = torch.where(outcomes.any(-1), inputs[name].roll(1, dims=1), inputs[name])
+        return inputs | changed
 
     def forward(
         self,
@@ -178,6 +199,7 @@ class TimestampForEventLabels(TimestampWrapper):
         labels: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
         event_ids: Tensor | None = None,
+        earlier_labels: Tensor | None = None,
         **kwargs: Any,
     ) -> TokenClassifierOutput:
         """Gives `logits` (batch, length, labels), and with `labels` their mean binary cross-entropy.
@@ -187,6 +209,7 @@ class TimestampForEventLabels(TimestampWrapper):
             timestamps, source_ids, event_ids: As in `TimestampForCausalLM`.
             labels: (batch, length, labels): 1 or 0 at each event's last token, and -100 elsewhere.
             num_items_in_batch: What the summed loss is divided by. By default, the number of labels given.
+            earlier_labels: Those that later events may read, laid out like `labels`. By default, `labels`.
         """
         inputs = without_none(
             input_ids=input_ids,
@@ -196,6 +219,9 @@ class TimestampForEventLabels(TimestampWrapper):
             source_ids=source_ids,
             event_ids=event_ids,
         )
+        earlier_labels = labels if earlier_labels is None else earlier_labels
+        if earlier_labels is not None and self.label_embedding is not None:
+            inputs = self._with_earlier_labels(inputs, earlier_labels)
         inputs, logit_bias = inject_time(self.decoder, inputs | kwargs | {"use_cache": False})
         logits = self.label_head(self.decoder(**inputs)[0])
         if logit_bias is not None:

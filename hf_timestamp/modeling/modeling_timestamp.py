@@ -10,12 +10,22 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutput
 
 from .configuration_timestamp import TIME_INPUTS, TimestampConfig
-from .hooks import CACHE_ARGUMENT, cache_decode_time, cached_length, inject_time, require_timestamps, without_none
+from .hooks import (
+    CACHE_ARGUMENT,
+    STATES_KEYWORD,
+    LastStates,
+    cache_decode_time,
+    cached_length,
+    inject_time,
+    require_timestamps,
+    without_none,
+)
 from .integrations import TrlSupport
 from .modeling_heads import headless_and_classifier_map
 from .modeling_wrapper import BackboneWrapper, class_reference
 from .pipeline_timestamp import TimestampPipeline
-from .time_channel import LogitBias, TimeChannelOutput
+from .time_channel import TimeChannelOutput
+from .time_lexicon import LogitBias
 
 
 class TimestampForCausalLM(TrlSupport, BackboneWrapper, GenerationMixin):
@@ -116,8 +126,11 @@ class TimestampForCausalLM(TrlSupport, BackboneWrapper, GenerationMixin):
     def _forward_with_lexicon(
         self, logit_bias: LogitBias, labels: Tensor | None = None, return_dict: bool | None = None, **inputs: Any
     ) -> Any:
+        states = LastStates()
+        if logit_bias.slopes is not None:
+            inputs[STATES_KEYWORD] = states
         output = self.language_model(**inputs, return_dict=True)
-        output["logits"] = logit_bias.add_to(output.logits, inputs.get("logits_to_keep"))
+        output["logits"] = logit_bias.add_to(output.logits, states.tensor, inputs.get("logits_to_keep"))
         if labels is not None:
             options = {name: inputs[name] for name in ("num_items_in_batch", "shift_labels") if name in inputs}
             loss = ForCausalLMLoss(output.logits, labels, output.logits.shape[-1], **options)

@@ -1,5 +1,6 @@
 """The time channel: every parameter that conversion adds, in one module."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -14,12 +15,17 @@ from .time_encoding import (
     KeepsFloat32,
     Ramps,
     TimeEncoding,
+    bumps,
     count_slots,
     distinct_values,
     join_slots,
+    normalise_times,
     reset_module,
 )
+from .time_lexicon import CountedLexicon, LearnedLexicon, LogitBias
 from .time_rope import SirenAngles, fixed_offset, siren_offset
+
+LAYER_SHIFT_SPANS = 8
 
 
 class TimestampPreTrainedModel(PreTrainedModel):
@@ -34,66 +40,59 @@ class TimestampPreTrainedModel(PreTrainedModel):
     _supports_attention_backend = True
 
 
-class LogitBias(NamedTuple):
-    """The lexicon's part of the logits, as the factors of features @ weightᵀ."""
+class KnotShift(nn.Module):
+    """Broken lines of several finenesses, which tell one stretch of time sharply from the next: Σₗ exp(sₗ)·Σⱼ bₗⱼ·Wₗⱼ.
 
-    features: Tensor  # (batch, length, columns)
-    weight: Tensor  # (tokens, columns)
-    token_ids: Tensor  # (tokens,)
-    product: Tensor | None = None
-
-    def with_product(self) -> "LogitBias":
-        """Multiplies out features of length 1, which then serve any number of tokens."""
-        return self._replace(product=self.features @ self.weight.T)
-
-    def add_to(self, logits: Tensor, logits_to_keep: int | Tensor | None = None) -> Tensor:
-        """The logits with this bias. `logits_to_keep` is that of the call that gave them."""
-        bias = self.product
-        if bias is None:
-            kept = logits_to_keep if isinstance(logits_to_keep, Tensor) else slice(-logits.shape[1], None)
-            bias = self.features[:, kept] @ self.weight.T
-        shape = (*logits.shape[:-1], -1)
-        index, bias = self.token_ids.to(logits.device).expand(shape), bias.to(logits).expand(shape)
-        if logits.requires_grad:  # FSDP hooks the head's own output, so that must stay as it is
-            return logits.scatter_add(-1, index, bias)
-        return logits.scatter_add_(-1, index, bias)
-
-    def append_columns(self, hidden_states: Tensor, head_weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Hidden states and a head's weight whose product holds this bias, for a loss that builds no logits."""
-        columns = head_weight.new_zeros(len(head_weight), self.weight.shape[1])
-        columns = columns.index_copy(0, self.token_ids.to(head_weight.device), self.weight.to(head_weight))
-        wide_states = torch.cat([hidden_states, self.features.to(hidden_states)], dim=-1)
-        return wide_states, torch.cat([head_weight, columns], dim=-1)
-
-
-class Lexicon(nn.Module):
-    """A token's logit gains w₀ + Σⱼ wⱼ·(rⱼ(τ) − r̄ⱼ), where the ramp rⱼ climbs from 0 to 1 between two knots.
-
-    That is a broken line through time. Its weights are steps, not heights, so what one year teaches carries on to the
-    next. An unknown time gets w₀, the mean over the training events.
+    A line's scale grows where it helps with texts that it has not yet seen, and shrinks where it has only fitted noise.
     """
-
-    tokens: Tensor
 
     def __init__(self, config: TimestampConfig) -> None:
         super().__init__()
-        self.num_first_spans = len(config.spans_us)
-        self.ramps = Ramps(config.spans_us + config.added_spans_us)
-        self.weight = nn.Parameter(torch.empty(config.lexicon_size, 1 + len(self.ramps.spans_us)))
-        self.register_buffer("tokens", torch.empty(config.lexicon_size, dtype=torch.int64))
+        self.spans = config.shift_spans
+        self.weight = nn.Parameter(torch.empty(sum(self.spans) + len(self.spans), config.embedding_size))
+        self.log_scale = nn.Parameter(torch.empty(len(self.spans)))
 
     def reset_parameters(self) -> None:
         init.zeros_(self.weight)
-        init.copy_(self.tokens, torch.arange(len(self.tokens)))
+        init.zeros_(self.log_scale)
 
-    def forward(self, times: Tensor, known: Tensor, time_index: Tensor) -> LogitBias:
-        """The bias of tokens whose distinct `times` (n,) are picked by `time_index` (batch, length)."""
-        ramps = self.ramps(times).to(self.weight)
-        middles = torch.arange(ramps.shape[1], device=ramps.device) + 0.5
-        mean_ramps = (1 - middles / self.num_first_spans).clamp(min=0)
-        features = nn.functional.pad((ramps - mean_ramps) * known[:, None], (1, 0), value=1.0)
-        # The clone outlives the forward pass, after which FSDP and offloading take the parameter away.
-        return LogitBias(features=features[time_index], weight=self.weight.clone(), token_ids=self.tokens.long())
+    def forward(self, places: Tensor) -> Tensor:
+        """The shift (n, embedding size) at `places` between 0 and 1."""
+        lines = zip(self.log_scale.exp(), self.spans, strict=True)
+        return torch.cat([scale * bumps(places, spans).to(scale) for scale, spans in lines], dim=-1) @ self.weight
+
+
+class LayerShift(NamedTuple):
+    """What is added to the attention output of the shifted layer l, as the factors of features @ weight[l]."""
+
+    features: Tensor  # (batch, length, knots)
+    weight: Tensor  # (layers, knots, width)
+
+
+class LayerShifts(nn.Module):
+    """For each shifted layer, a broken line through the range: exp(sₗ)·Σⱼ bⱼ(τ)·Wₗⱼ. An unknown time shifts nothing.
+
+    `start_time_channel` sets it to the backbone's own response to a written date.
+    """
+
+    def __init__(self, config: TimestampConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.weight = nn.Parameter(torch.empty(len(config.shifted_layers), LAYER_SHIFT_SPANS + 1, config.output_size))
+        self.log_scale = nn.Parameter(torch.empty(len(config.shifted_layers)))
+
+    def reset_parameters(self) -> None:
+        init.zeros_(self.weight)
+        init.constant_(self.log_scale, math.log(self.config.embedding_scale))
+
+    def knot_weights(self, times: Tensor) -> Tensor:
+        """bⱼ(τ) (n, knots)."""
+        return bumps(normalise_times(times, self.config).clamp(0, 1), LAYER_SHIFT_SPANS).to(self.log_scale)
+
+    def forward(self, times: Tensor, known: Tensor, time_index: Tensor) -> LayerShift:
+        """The shift of tokens whose distinct `times` (n,) are picked by `time_index` (batch, length)."""
+        features = self.knot_weights(times) * known[:, None]
+        return LayerShift(features=features[time_index], weight=self.log_scale.exp()[:, None, None] * self.weight)
 
 
 class TimeChannelOutput(NamedTuple):
@@ -102,6 +101,7 @@ class TimeChannelOutput(NamedTuple):
     Attributes:
         input_shift: Added to the token embeddings (batch, length, embedding size).
         output_shift: Added to the last hidden states (batch, length, output size).
+        layer_shift: Added to the attention outputs of the shifted layers.
         logit_bias: The lexicon's part of the logits.
         angles: f(T)·ω (batch, length, pairs), or the fixed schedule's int64 clock (batch, length, 1).
         lambda_minus_one: λ − 1, with learned angles.
@@ -111,6 +111,7 @@ class TimeChannelOutput(NamedTuple):
 
     input_shift: Tensor | None = None
     output_shift: Tensor | None = None
+    layer_shift: LayerShift | None = None
     logit_bias: LogitBias | None = None
     angles: Tensor | None = None
     lambda_minus_one: Tensor | None = None
@@ -150,7 +151,11 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
         self.encoding = TimeEncoding(config) if has_embedding else None
         self.source_table = nn.Embedding(config.num_sources, config.encoding_dim) if config.num_sources else None
         self.projection = Dense(num_slots * config.encoding_dim, shift_size, bound=0.0) if num_slots else None
-        self.lexicon = Lexicon(config) if config.lexicon_size else None
+        self.layer_shifts = LayerShifts(config) if config.shifted_layers else None
+        self.knot_shift = KnotShift(config) if config.shift_spans else None
+        self.lexicon: CountedLexicon | LearnedLexicon | None = None
+        if config.lexicon_size:
+            self.lexicon = CountedLexicon(config) if config.lexicon_spans else LearnedLexicon(config)
         self.angles = SirenAngles(config) if has_angles else None
         self.generator = ElapsedTimeGenerator(config) if config.generator else None
 
@@ -191,6 +196,7 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
         with torch.autocast(times.device.type, enabled=False):
             added_ramps = None if self.added_ramps is None else self.added_ramps(times).float().to(times.device)
             input_shift, output_shift = self._shifts(times, known, added_ramps, time_index, source_ids)
+            layer_shift = None if self.layer_shifts is None else self.layer_shifts(times, known, time_index)
             logit_bias = None if self.lexicon is None else self.lexicon(times, known, time_index)
             angles, lambda_minus_one = self._angles(times, known, added_ramps)
         if angles is not None:
@@ -200,6 +206,7 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
         return TimeChannelOutput(
             input_shift=input_shift,
             output_shift=output_shift,
+            layer_shift=layer_shift,
             logit_bias=logit_bias,
             angles=angles,
             lambda_minus_one=lambda_minus_one,
@@ -240,10 +247,17 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
         if self.added_shift is not None:
             shifts = shifts + _gather(self.added_shift(added_ramps), time_of_event)
         input_shift, output_shift = shifts.split([config.embedding_size, config.output_size], dim=-1)
+        if self.knot_shift is not None and self.encoding is not None:
+            places = normalise_times(self.encoding.bank.drift_clock(times), config)
+            input_shift = input_shift + _gather(self.knot_shift(places) * known[:, None], time_of_event)
         input_shift = _gather(input_shift * config.embedding_scale, event_index)
         if not config.output_size:
             return input_shift, None
         return input_shift, _gather(output_shift * config.output_scale, event_index)
+
+    def num_values(self) -> int:
+        """What the channel adds to a checkpoint: its parameters, and the lexicon's counted table too."""
+        return sum(tensor.numel() for tensor in self.state_dict().values() if tensor.is_floating_point())
 
     def readings(self) -> dict[str, float]:
         """λ and the gate's share of oscillators, where the mode has them."""

@@ -40,6 +40,12 @@ def normalise_times(times: Tensor, config: TimeConfig) -> Tensor:
     return to_float64(times - config.origin_us) / (config.range_us + PAPER_EPSILON * SECOND_US)
 
 
+def bumps(places: Tensor, spans: int) -> Tensor:
+    """The weights (..., spans + 1) that join values at even knots by straight lines, for `places` in 0 to 1."""
+    knots = torch.arange(spans + 1, device=places.device)
+    return (1 - (places[..., None] * spans - knots).abs()).clamp(min=0)
+
+
 def spread_times(config: TimeConfig, count: int) -> Tensor:
     """Times that cover the training range evenly. Golden-ratio steps fall in step with no cycle."""
     fractions = torch.arange(count, dtype=torch.float64) * (5**0.5 - 1) / 2 % 1
@@ -199,15 +205,19 @@ class FittedBank(nn.Module):
         start = 2 * math.pi * SECOND_US / to_float64(self.period_us)
         return start * torch.exp(to_float64(self.log_frequency) / (1 + start * self.config.range_us / SECOND_US / 4))
 
+    def drift_clock(self, times: Tensor) -> Tensor:
+        """Each time on drift's clock, which has the range's own ends."""
+        origin_us, range_us = self.config.origin_us, self.config.range_us
+        calendar = times.clamp(origin_us, origin_us + range_us)
+        if self.ramps is None:
+            return calendar
+        share_of_events = self.ramps(calendar).mean(-1)
+        return (calendar + origin_us + (share_of_events * range_us).long().to(calendar.device)) // 2
+
     def forward(self, times: Tensor, drift_times: Tensor) -> Tensor:
         origin_us, range_us = self.config.origin_us, self.config.range_us
-        drift_clock = drift_times.clamp(origin_us, origin_us + range_us)
-        if self.ramps is not None:
-            share_of_events = self.ramps(drift_clock).mean(-1)
-            event_clock = origin_us + (share_of_events * range_us).long().to(drift_clock.device)
-            drift_clock = (drift_clock + event_clock) // 2
         is_cycle = torch.arange(len(self.phase), device=times.device) < 2 * len(self.config.cycles_seconds)
-        clocks = torch.where(is_cycle, times[..., None], drift_clock[..., None])
+        clocks = torch.where(is_cycle, times[..., None], self.drift_clock(drift_times)[..., None])
         return oscillate(self, to_float64(clocks - (origin_us + range_us // 2)) / SECOND_US)
 
 

@@ -207,10 +207,10 @@ def run_arm(config: ComparisonConfig, arm: Arm, seed: int, model_folder: Path | 
         splits[name] = _summarise(scores, contexts, config.labels)
         if name in TEST_SPLITS:
             splits[f"{name}_alone"] = _summarise(score_alone(model, contexts, scores), contexts, config.labels)
-    added = model.time_channel.num_parameters()
+    added = model.time_channel.num_values()
     return {
         "added_parameters": added,
-        "parameter_overhead": added / (model.num_parameters() - added),
+        "parameter_overhead": added / (model.num_parameters() - model.time_channel.num_parameters()),
         "text_tokens": text_tokens(trainer),
         "text_tokens_per_second": text_tokens(trainer) / logs[-1]["train_runtime"],
         "lambda": {log["step"]: log["lambda"] for log in logs if "lambda" in log},

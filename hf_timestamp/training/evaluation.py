@@ -44,7 +44,7 @@ def _predictions(model: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
     labels = batch.pop("labels")
     if labels.ndim == 3:
         row, column, label = (labels != IGNORE_INDEX).nonzero(as_tuple=True)
-        scores = model(**batch).logits[row, column, label].float()
+        scores = model(**batch, earlier_labels=labels).logits[row, column, label].float()
         outcome = labels[row, column, label].float()
         loss = torch.nn.functional.binary_cross_entropy_with_logits(scores, outcome, reduction="none")
         return {"row": row, "label": label, "loss": loss, "confidence": scores.sigmoid(), "outcome": outcome}

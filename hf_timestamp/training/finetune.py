@@ -86,7 +86,7 @@ def choose_trainable(model: Any, settings: RunSettings) -> Any:
     config = LoraConfig(
         task_type="CAUSAL_LM" if model.can_generate() else None,
         target_modules="all-linear",
-        modules_to_save=None if model.can_generate() else ["label_head"],
+        modules_to_save=None if model.can_generate() else ["label_head", "label_embedding"],
         r=settings.lora_rank,
         lora_alpha=2 * settings.lora_rank,
     )
@@ -127,6 +127,7 @@ def build_trainer(
         train_dataset=contexts,
         processing_class=contexts.processor,
         time_learning_rate=settings.time_learning_rate,
+        angle_learning_rate=settings.angle_learning_rate,
         sampled_tokens=settings.sampled_tokens,
         **options,
     )

@@ -7,12 +7,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from huggingface_hub import HfApi
 from torch import Tensor
 from transformers import ProgressCallback, Trainer, TrainerCallback, default_data_collator
-from transformers.trainer_utils import has_length
 
 from ..conversion.trained_times import set_trained_spans, trained_spans, training_spans
 from ..data.collator import collator_for
@@ -23,17 +21,13 @@ from ..modeling.integrations import restoring_card
 from ..modeling.time_channel import TimeChannel
 from ..settings import RunSettings
 from .checkpoints import push_checkpoint
+from .learning_rates import group_added_weights, part_rates
 from .loss import has_linear_head, head_loss
 from .output_folder import last_whole_checkpoint, read_record, saving_to
 from .sampled_softmax import SampledSoftmax, default_sampled_tokens
+from .start import end_training, start_time_channel
 
 logger = logging.getLogger(__name__)
-
-# Most of the lexicon's tokens come up in few batches, so they take long steps. Adam's epsilon is about the gradient of
-# one occurrence, or a token that never came would fall as fast as one that came rises.
-LEXICON_RATE_FACTOR = 20
-LEXICON_EPSILON = 3e-4
-SMALL_STEP_TOKENS = 1536  # in a step of fewer, one occurrence weighs more, and epsilon grows with it
 
 
 def shard_time_channel(model: Any, **fsdp_options: Any) -> None:
@@ -97,7 +91,9 @@ class _PushingTrainer(Trainer):
 
 
 class TimestampTrainer(_PushingTrainer):
-    """Gives the time channel its own learning rate and no weight decay, and logs λ and the gate's balance.
+    """Starts the time channel from the corpus and the backbone, and gives each of its parts a learning rate.
+
+    That start is `start_time_channel`. The channel has no weight decay, and λ and the gate's balance are logged.
 
     It stops on a non-finite loss, and resumes from the last checkpoint that was saved whole. With a processor as
     `processing_class`, the collator defaults to the one for the model's task.
@@ -107,6 +103,7 @@ class TimestampTrainer(_PushingTrainer):
     Args:
         args, kwargs: Those of `Trainer`.
         time_learning_rate: That of the time and source parameters.
+        angle_learning_rate: That of the learned RoPE angles, which disturb a pretrained model far more easily.
         sampled_tokens: If not 0, a training softmax covers its example's own tokens and a sample of this many others.
             None samples where that saves most of the time, as the commands do. Evaluation never samples.
     """
@@ -118,12 +115,17 @@ class TimestampTrainer(_PushingTrainer):
         self,
         *args: Any,
         time_learning_rate: float = RunSettings.time_learning_rate,
+        angle_learning_rate: float = RunSettings.angle_learning_rate,
         sampled_tokens: int | None = 0,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         if self.data_collator is default_data_collator and hasattr(self.processing_class, "can_pack"):
             self.data_collator = collator_for(self.model.config.task, self.processing_class)
+        if self.is_fsdp_enabled:  # the start needs whole weights
+            spans = trained_spans(self.model)
+            self._start()
+            set_trained_spans(self.model, spans)
         if self.is_fsdp_enabled and self.accelerator.is_fsdp2:
             mesh = self.accelerator.torch_device_mesh
             if mesh is not None:
@@ -142,6 +144,7 @@ class TimestampTrainer(_PushingTrainer):
                 "logits come from one linear layer, without FSDP or DeepSpeed."
             )
         self.time_learning_rate = time_learning_rate
+        self.angle_learning_rate = angle_learning_rate
         self.sampled_tokens = sampled_tokens
         if hasattr(self.train_dataset, "set_epoch"):
             self.add_callback(_SetEpoch(self.train_dataset))
@@ -168,36 +171,18 @@ class TimestampTrainer(_PushingTrainer):
             inputs = {**inputs, "head_loss": mean_loss}
         return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
-    def _lexicon_epsilon(self) -> float:
-        data = self.train_dataset
-        if not has_length(data) or not len(data) or "input_ids" not in data[0]:
-            return LEXICON_EPSILON
-        length = np.mean([np.size(data[int(n)]["input_ids"]) for n in np.linspace(0, len(data) - 1, 200)])
-        examples = self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
-        return LEXICON_EPSILON * max(1.0, SMALL_STEP_TOKENS / float(length * examples))
-
     def create_optimizer(self, model: Any = None) -> Any:
         if self.optimizer is not None:
             return self.optimizer
         optimizer = super().create_optimizer(model)
-        channel_weights: list[Tensor] = []
-        lexicon_weights: list[Tensor] = []
-        for name, weight in (self.model if model is None else model).named_parameters():
-            if "time_channel." in name and weight.requires_grad:
-                (lexicon_weights if ".lexicon." in name else channel_weights).append(weight)
-        time_weights = {*channel_weights, *lexicon_weights}
-        for group in optimizer.param_groups:
-            group["params"] = [weight for weight in group["params"] if weight not in time_weights]
-
-        if channel_weights:
-            optimizer.add_param_group({"params": channel_weights, "weight_decay": 0.0, "lr": self.time_learning_rate})
-        if lexicon_weights:
-            rate = LEXICON_RATE_FACTOR * min(self.time_learning_rate, RunSettings.time_learning_rate)
-            group = {"params": lexicon_weights, "weight_decay": 0.0, "lr": rate}
-            if isinstance(optimizer.defaults.get("eps"), float):
-                group["eps"] = self._lexicon_epsilon()
-            optimizer.add_param_group(group)
+        rates = part_rates(self.time_learning_rate, self.angle_learning_rate)
+        group_added_weights(optimizer, self.model if model is None else model, rates)
         return optimizer
+
+    def _start(self, respond: bool = True) -> None:
+        processor = self.processing_class if hasattr(self.processing_class, "can_pack") else self.model.processor
+        if self.train_dataset is not None:
+            start_time_channel(self.model, self.train_dataset, processor, respond=respond)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
@@ -210,6 +195,8 @@ class TimestampTrainer(_PushingTrainer):
                     "weights do not fit. Resume with the corpus and the settings of its own run."
                 )
             spans += saved.get("trained_spans_us") or []
+        if not self.is_fsdp_enabled:
+            self._start(respond=not resume_from_checkpoint)
         set_trained_spans(self.model, spans)
         try:
             output = super().train(resume_from_checkpoint, *args, **kwargs)
@@ -218,6 +205,8 @@ class TimestampTrainer(_PushingTrainer):
                 if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
                     callback.training_bar.close()  # or the error would land on the bar's line
             raise
+        finally:
+            end_training(self.model)
         set_trained_spans(self.model, spans)
         return output
 
@@ -260,7 +249,7 @@ class TimestampTrainer(_PushingTrainer):
         if self.is_fsdp_enabled and not self.accelerator.is_fsdp2:  # the first FSDP can clip only all its parameters
             return super()._clip_grad_norm(model)
         # The gradient of a generator's rate, or of a frequency in the papers' banks, can be 1e13. Counted in the norm,
-        # it would scale all others to 0. The lexicon's must keep its size, to which its epsilon is set.
+        # it would scale all others to 0. A learned lexicon's must keep its size, to which its epsilon is set.
         unclipped = ["lexicon", "generator"]
         if self.model.config.encoding != "fitted":
             unclipped.append("bank")

@@ -137,6 +137,7 @@ def table(options: Namespace) -> pd.DataFrame:
             cells = ((outside - outside.backbone) / whole.backbone).map("{:+.1%}".format) + " (" + cells + ")"
         found[kind] = cells.to_dict() | {"backbone": f"{1000 * whole.backbone:,.0f} ms"}
     for mode in MODES:
-        count = sum(p.numel() for name, p in models[mode].time_channel.named_parameters() if "source_table" not in name)
+        channel = models[mode].time_channel
+        count = channel.num_values() - channel.source_table.weight.numel()
         found.setdefault("parameters", {})[mode] = f"{count / bare.num_parameters():+.2%}"
     return pd.DataFrame(found).fillna("")

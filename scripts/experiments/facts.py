@@ -1,5 +1,6 @@
 """Facts that change: who held an office on dates that were not trained on."""
 
+import tempfile
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from hf_timestamp.training.comparison import Arm, ComparisonConfig, text_tokens,
 from hf_timestamp.training.evaluation import score_contexts
 
 from .jobs import Runner, scratch_arguments, spread_table
+from .small_vocabulary import save_with_small_vocabulary
 
 MODEL = "EleutherAI/pythia-14m"
 STEPS, BATCH, LEARNING_RATE = 300, 128, 1e-3
@@ -27,11 +29,15 @@ def split_dates(facts: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 def facts_run(data: str, arm: str, seed: int, steps: int = STEPS) -> dict[str, Any]:
     """The share of each split's facts for which greedy decoding would not write exactly the answer, and its loss."""
-    frames = split_dates(pd.read_parquet(data))
+    facts = pd.read_parquet(data)
+    frames = split_dates(facts)
     splits = {name: load_corpus(frame[["text", "timestamp"]]) for name, frame in frames.items()}
-    settings = RunSettings(sampling="single", sampled_tokens=2048)
-    with scratch_arguments(max_steps=steps, per_device_train_batch_size=BATCH, learning_rate=LEARNING_RATE) as args:
-        trainer, scored = train_arm(ComparisonConfig(MODEL, splits, settings, args), ARMS[arm], seed)
+    settings = RunSettings(sampling="single", sampled_tokens=0)
+    training = {"max_steps": steps, "per_device_train_batch_size": BATCH, "learning_rate": LEARNING_RATE}
+    with tempfile.TemporaryDirectory() as model, scratch_arguments(**training) as args:
+        dates = facts.timestamp.dt.strftime("Written in %B %Y.\n%Y\n")
+        save_with_small_vocabulary(MODEL, [*facts.text, *dates], model)
+        trainer, scored = train_arm(ComparisonConfig(model, splits, settings, args), ARMS[arm], seed)
     errors = {}
     for name, contexts in scored.items():
         questions = frames[name]["query"].str.partition(" _X_")[0].iloc[contexts.pieces.event]

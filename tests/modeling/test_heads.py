@@ -7,7 +7,14 @@ import torch
 from helpers import ENCODERS, RANGE, arguments, byte_tokenizer, close, gap, posts, save_encoder, shake
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
-from hf_timestamp import TimelineDataset, TimestampCollator, TimestampTrainer, add_timestamps, load_corpus
+from hf_timestamp import (
+    TimelineDataset,
+    TimestampCollator,
+    TimestampForEventLabels,
+    TimestampTrainer,
+    add_timestamps,
+    load_corpus,
+)
 
 AUTO = {"fill-mask": AutoModelForMaskedLM, "text-classification": AutoModelForSequenceClassification}
 AUTO["feature-extraction"] = AutoModel
@@ -73,3 +80,20 @@ def test_modernbert_fills_a_mask_as_before():
     model, processor = add_timestamps("answerdotai/ModernBERT-base", "both", time_range=RANGE)
     inputs = processor("The capital of France is [MASK].", "2010", return_tensors="pt")
     assert processor.decode(model(**inputs).logits[0, -3].argmax()) == " Paris"
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "ordinal", "generator": "decay"}, {"unordered": True}])
+def test_an_event_reads_the_labels_of_earlier_events_and_never_its_own(convert, options):
+    model, processor = convert(**options)
+    labeller = shake(TimestampForEventLabels.from_language_model(model, ["a", "b"]))
+    frame = posts(3).assign(a=1, b=0)
+    example = TimelineDataset(load_corpus(frame, labels=["a", "b"]), processor, 64, dropout=0)[0]
+    batch = TimestampCollator(processor, max_length=128)([example, example])  # packed into one row
+    labels = batch.pop("labels")
+    ends = (labels[0, :, 0] != -100).nonzero()[:, 0]
+    before = labeller(**batch, earlier_labels=labels).logits[0, ends]
+    for flipped, expected in ((1, [2]), (2, [])):
+        changed = labels.clone()
+        changed[0, ends[flipped]] = 1 - changed[0, ends[flipped]]
+        after = labeller(**batch, labels=changed).logits[0, ends]
+        assert ((after - before).abs().amax(-1) > 1e-5).nonzero()[:, 0].tolist() == expected

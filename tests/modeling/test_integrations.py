@@ -80,7 +80,7 @@ def test_trls_own_forward_is_recognised_and_keeps_the_lexicon(convert, corpus):
     expected = model(**inputs).logits[:, :-1].log_softmax(-1).gather(-1, inputs.input_ids[:, 1:, None])[..., 0]
     add_fused_lm_head(model)
     close(fused_log_probs(model, inputs), expected)
-    model.time_channel.lexicon.weight.data.zero_()
+    model.time_channel.lexicon.log_ratios.zero_()
     assert gap(fused_log_probs(model, inputs), expected) > 0.05
 
 

@@ -1,25 +1,56 @@
 """The lexicon: logits that follow the time directly."""
 
+import math
+
 import pytest
 import torch
 from helpers import close, gap, posts, us
 from transformers import AutoModelForCausalLM
 
-from hf_timestamp import UNKNOWN_TIME, TimestampForEventLabels, add_timestamps, load_corpus
+from hf_timestamp import (
+    UNKNOWN_TIME,
+    TimelineDataset,
+    TimestampForEventLabels,
+    add_timestamps,
+    load_corpus,
+    start_time_channel,
+)
 
 
 def test_it_holds_the_commonest_tokens_and_moves_only_their_logits(backbone):
-    corpus = load_corpus(posts().assign(body="aaabbc"))
-    model, processor = add_timestamps(backbone(), corpus=corpus, lexicon_size=2)
+    frame = posts()
+    corpus = load_corpus(frame.assign(body=["ab" + "c" * (number % 2) for number in frame.index]))
+    model, processor = add_timestamps(backbone(), corpus=corpus, lexicon_size=3)
+    start_time_channel(model, TimelineDataset(corpus, processor, 32))
     inputs = processor("abc", "2015", return_tensors="pt")
     before = model(**inputs).logits
-    model.time_channel.lexicon.weight.data.normal_()
+    model.time_channel.lexicon.log_ratios.normal_()
     moved = (model(**inputs).logits != before).any(dim=1)[0].nonzero()[:, 0]
-    assert processor.decode(moved) == "ab"
+    assert processor.decode(moved) == "</s>ab"
 
 
-def test_it_is_a_broken_line_that_holds_still_outside_the_range(convert, corpus):
-    model, _ = convert("embedding", corpus=corpus, time_range=None)
+@pytest.mark.parametrize("repeats", [1, 60])  # few times get rows of their own, and many share the table's
+def test_it_follows_its_formula(convert, repeats):
+    model, _ = convert("embedding")
+    lexicon, config = model.time_channel.lexicon, model.config
+    places = [-1, 0, 1 / 8 + 1 / 192, 1 + 1 / 16]
+    times = torch.tensor([config.origin_us + round(place * config.range_us) for place in places] + [0]).repeat(repeats)
+    states = torch.randn(1, 5, 32)
+    bias = lexicon(times, times != 0, torch.arange(5)[None]).add_to(torch.zeros(1, 5, 259), states)
+    coarse, fine = lexicon.log_ratios.split([9, 97])
+    by_level = [
+        (coarse[0], 0 * fine[0]),
+        (coarse[0], fine[0]),
+        (coarse[1].lerp(coarse[2], 1 / 24), (fine[12] + fine[13]) / 2),
+        (coarse[8], fine[96] / math.e),
+        (0 * coarse[0], 0 * fine[0]),
+    ]
+    gains = lexicon.gains * (1 + config.state_scale * states[0] @ lexicon.slopes.T)
+    close(bias[0], torch.stack([gain @ torch.stack(levels) for gain, levels in zip(gains, by_level, strict=True)]))
+
+
+def test_a_learned_one_is_a_broken_line_that_holds_still_outside_the_range(convert, corpus):
+    model = TimestampForEventLabels.from_language_model(convert("embedding", corpus=corpus, time_range=None)[0], ["a"])
     knots = model.config.knots_us
     times = torch.tensor([us("1900"), knots[0], knots[3], (knots[3] + knots[4]) // 2, knots[4], knots[-1], us("2100")])
     times = torch.cat([times, torch.tensor([UNKNOWN_TIME])])
@@ -40,7 +71,7 @@ def test_it_reaches_generation_labels_and_checkpoints(convert, corpus, tmp_path)
     close(generated.logits[0], output.logits[:, -1])
     model.save_pretrained(tmp_path)
     close(AutoModelForCausalLM.from_pretrained(tmp_path)(**inputs).logits, output.logits)
-    model.time_channel.lexicon.weight.data.zero_()
+    model.time_channel.lexicon.log_ratios.zero_()
     assert gap(model(**inputs).logits, output.logits) > 0.05
 
 

@@ -168,6 +168,17 @@ def test_checkpointing_gives_the_same_gradients(convert, options):
         model(**inputs)
 
 
+def test_reentrant_checkpointing_trains_all_of_the_default_but_its_layer_shifts(convert):
+    model, processor = convert("embedding")
+    inputs, channel = processor(**ROWS, return_tensors="pt"), model.time_channel
+    loss = model.train()(**inputs, labels=inputs["input_ids"]).loss
+    (plain,) = torch.autograd.grad(loss, channel.projection.weight)
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)({"use_reentrant": True})
+    model(**inputs, labels=inputs["input_ids"]).loss.backward()
+    close(channel.projection.weight.grad, plain, 1e-6)
+    assert not channel.layer_shifts.weight.grad.any()
+
+
 def test_copies_and_threads_share_no_state(convert):
     model, processor = convert()
     years = [str(year) for year in range(2001, 2017)]

@@ -42,15 +42,6 @@ def test_scoring_in_tiles_matches_the_logits(convert, corpus, monkeypatch, famil
     close(torch.tensor(scores[["loss", "confidence", "outcome"]].to_numpy()), torch.stack(expected, dim=1))
 
 
-def test_the_lexicon_is_damped_more_in_small_steps(convert, corpus, tmp_path):
-    def epsilon(size):
-        args = arguments(tmp_path, per_device_train_batch_size=size)
-        return trainer_for(*convert(corpus=corpus), corpus, args).create_optimizer().param_groups[-1]["eps"]
-
-    assert epsilon(2) == pytest.approx(4 * epsilon(8))
-    assert epsilon(8) > epsilon(100) == epsilon(1000) == 3e-4
-
-
 def head_case():
     torch.manual_seed(0)
     labels = torch.randint(300, (3, 10)).masked_fill(torch.rand(3, 10) < 0.2, -100)

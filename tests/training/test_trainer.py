@@ -26,13 +26,15 @@ def test_every_new_parameter_changes(backbone, corpus, tmp_path, mode, options):
 def test_time_parameters_have_their_own_rate_and_no_decay(convert, corpus, tmp_path):
     model, processor = convert()
     args = arguments(tmp_path, learning_rate=1e-5, weight_decay=0.1)
-    *others, timed = (
-        trainer_for(model, processor, corpus, args, time_learning_rate=0.02).create_optimizer().param_groups
-    )
-    assert (timed["lr"], timed["weight_decay"]) == (0.02, 0)
-    assert set(timed["params"]) == set(model.time_channel.parameters())
-    assert {p for group in others for p in group["params"]} == set(model.parameters()) - set(timed["params"])
-    assert {group["lr"] for group in others} == {1e-5}
+    rates = {"time_learning_rate": 0.02, "angle_learning_rate": 5e-4}
+    groups = trainer_for(model, processor, corpus, args, **rates).create_optimizer().param_groups
+    found = {weight: (group["lr"], group["weight_decay"]) for group in groups for weight in group["params"]}
+    channel = model.time_channel
+    assert {found[weight][1] for weight in channel.parameters()} == {0}
+    assert {found[weight][0] for weight in set(model.parameters()) - set(channel.parameters())} == {1e-5}
+    assert found[channel.projection.weight][0] == found[channel.source_table.weight][0] == 0.02
+    assert found[channel.angles.head.weight][0] == 5e-4
+    assert found[channel.lexicon.slopes][0] == pytest.approx(0.06)
 
 
 @pytest.mark.parametrize("mode", ["embedding", "rotation"])

@@ -1,0 +1,48 @@
+"""The learning rate of each part that conversion adds."""
+
+import re
+from typing import Any
+
+from ..settings import RunSettings
+
+ADDED_WEIGHT = re.compile(r"\b(time_channel|label_head|label_embedding)\.")
+# Adam's epsilon for a learned lexicon is about the gradient of one occurrence. With less, a token that never came would
+# fall as fast as one that came rises.
+LEARNED_LEXICON_EPSILON = 3e-4
+
+
+def part_rates(time_learning_rate: float, angle_learning_rate: float) -> dict[str, float]:
+    """The rates by part. A weight takes that of the first key that is in its name."""
+    # The parts that take long steps are as fast as they can bear, so a higher time rate leaves them alone.
+    capped_rate = min(time_learning_rate, RunSettings.time_learning_rate)
+    return {
+        "angles.lambda_minus_one": capped_rate / 30,
+        "angles.": angle_learning_rate,
+        "layer_shifts.log_scale": 20 * capped_rate,
+        "layer_shifts.weight": 10 * capped_rate,
+        "lexicon.gains": 3 * capped_rate,
+        "lexicon.slopes": 20 * capped_rate,
+        "lexicon.weight": 20 * capped_rate,
+        "knot_shift.log_scale": 20 * capped_rate,
+        "knot_shift.weight": 10 * capped_rate,
+        "time_channel.": time_learning_rate,
+        "label_embedding.": 0.3,
+        "label_head.": 1e-3,
+    }
+
+
+def group_added_weights(optimizer: Any, model: Any, rates: dict[str, float]) -> None:
+    """Moves each added part into an optimiser group of its own, with its rate and no weight decay."""
+    parts: dict[str, list[Any]] = {}
+    for name, weight in model.named_parameters():
+        if weight.requires_grad and ADDED_WEIGHT.search(name):
+            parts.setdefault(next(part for part in rates if part in name), []).append(weight)
+    moved = {weight for weights in parts.values() for weight in weights}
+    for group in optimizer.param_groups:
+        group["params"] = [weight for weight in group["params"] if weight not in moved]
+
+    for part, weights in parts.items():
+        group = {"params": weights, "weight_decay": 0.0, "lr": rates[part]}
+        if part == "lexicon.weight" and isinstance(optimizer.defaults.get("eps"), float):
+            group["eps"] = LEARNED_LEXICON_EPSILON
+        optimizer.add_param_group(group)

@@ -1,0 +1,63 @@
+"""The first step of training: the time channel starts from what the corpus and the backbone already know."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from ..modeling.configuration_timestamp import UNKNOWN_TIME
+from ..modeling.integrations import active_channel
+from ..modeling.processing_timestamp import TimestampProcessor
+from ..modeling.time_lexicon import CountedLexicon
+from .counts import fill_lexicon
+from .date_response import PROBE_TEXTS, PROBE_TOKENS, start_layer_shifts
+from .dated_texts import can_read, dated_texts
+
+logger = logging.getLogger(__name__)
+
+CENTRING_TIMES = 10_000
+
+
+def start_time_channel(
+    model: Any, examples: Any, processor: TimestampProcessor | None = None, *, respond: bool = True
+) -> None:
+    """Fills the lexicon from the corpus's counts, and the shifted layers from the backbone's response to written dates.
+
+    `TimestampTrainer` calls it. With another trainer, call it last before training, and `model.eval()` afterwards: in
+    training mode, a text reads counts that leave out its own stretch of time.
+
+    Args:
+        model: A converted model, with or without an adapter. Layers that have been trained stay as they are.
+        examples: The training set: a `TimelineDataset`, or indexable examples with `input_ids` and `timestamps`.
+        processor: By default, the one that conversion made.
+        respond: Whether to start the shifted layers.
+    """
+    channel = active_channel(model)
+    processor = processor or getattr(examples, "processor", None) or model.processor
+    lexicon = channel.lexicon if isinstance(channel.lexicon, CountedLexicon) else None
+    shifts = channel.layer_shifts
+    # Where the date is written, the backbone responds to it by itself.
+    respond = respond and model.config.write_date is None and processor is not None and model.device.type != "meta"
+    respond = respond and shifts is not None and not shifts.weight.any()
+    if lexicon is None and not respond:
+        return
+    if not can_read(examples):
+        logger.warning("The training set cannot be indexed for its tokens and times, so time starts from nothing.")
+        return
+
+    texts = dated_texts(examples)
+    if lexicon is not None and not fill_lexicon(lexicon, texts) and lexicon.num_texts:
+        lexicon.requires_grad_(False)  # the old counts may hold these very texts
+    times = texts.times[texts.times != UNKNOWN_TIME]
+    if respond and len(times):
+        rows = np.linspace(0, len(examples) - 1, PROBE_TEXTS).astype(int).tolist()
+        openings = [np.ravel(examples[row]["input_ids"])[len(processor.prefix_ids) :][:PROBE_TOKENS] for row in rows]
+        start_layer_shifts(model, shifts, processor, openings, times[:: len(times) // CENTRING_TIMES + 1])
+
+
+def end_training(model: Any) -> None:
+    """Makes the lexicon give its whole table in training mode too, and as trainable as the rest of the channel."""
+    channel = active_channel(model)
+    if isinstance(channel.lexicon, CountedLexicon):
+        channel.lexicon.training_rates = None
+        channel.lexicon.requires_grad_(channel.projection.weight.requires_grad)
