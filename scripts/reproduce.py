@@ -4,6 +4,8 @@ backtest      whether alignment predicts which passages later discourse approach
 dating        the dates of passages from addresses that were not trained on
 facts         who held an office on dates that were not trained on
 forecast      every forecasting table
+habits        clicks that follow each reader's own hours and weekdays
+labels        five labels of each commit
 latest        which of several shuffled statements is the latest
 polls         the trust transformer's estimates of later elections
 receipt       whether a language model's attention names the reliable source
@@ -23,6 +25,7 @@ from experiments.dating import dating_tables
 from experiments.facts import facts_tables
 from experiments.forecast import forecast_tables
 from experiments.jobs import Runner
+from experiments.labels import labels_tables
 from experiments.latest import latest_tables
 from experiments.polls import polls_tables
 from experiments.receipt import receipt_tables
@@ -33,6 +36,8 @@ from experiments.uneven import uneven_tables
 TABLES = {
     "backtest": backtest_tables,
     "dating": dating_tables,
+    "habits": labels_tables,
+    "labels": labels_tables,
     "polls": polls_tables,
     "receipt": receipt_tables,
     "latest": latest_tables,
@@ -58,7 +63,8 @@ def main() -> None:
         tables.add_argument("--workers", type=int, default=os.cpu_count())
     experiments.choices["facts"].add_argument("--data", required=True, help="the officeholders' Parquet file")
     experiments.choices["polls"].add_argument("--data", required=True, help="the polls' Parquet file")
-    experiments.choices["uneven"].add_argument("--data", required=True, help="the commits' Parquet file")
+    for name in ("labels", "uneven"):
+        experiments.choices[name].add_argument("--data", required=True, help="the commits' Parquet file")
     experiments.choices["latest"].add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     options = parser.parse_args()
     if options.experiment in TABLES:

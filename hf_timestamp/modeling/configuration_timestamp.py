@@ -165,6 +165,7 @@ class TimestampConfig(TimeConfig):
             backbone.
         state_scale: The unit of the weights that read those states.
         shifted_layers: The names, within the decoder, of the attention modules whose outputs the time shifts.
+        shift_spans: The spans of each broken line that shifts the token embeddings.
         plain_head: Whether the backbone's logits are one linear layer on those states, neither scaled nor capped.
         lexicon_size: The number of tokens whose logits follow the time directly.
         lexicon_spans: The spans of its coarse and its fine level. It has none if it is learned, and not counted.

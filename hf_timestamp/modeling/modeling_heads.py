@@ -141,7 +141,7 @@ class TimestampForEventLabels(TimestampWrapper):
         self.decoder = decoder
         hidden_size = config.output_size or config.get_text_config().hidden_size
         self.label_head = Dense(hidden_size, config.num_labels, bound=0.0)
-        self.label_embedding = None
+        self.label_embedding: Any = None
         if config.reads_labels:
             self.label_embedding = Dense(2 * config.num_labels, config.embedding_size, bound=0.0, bias=False)
         self.post_init()

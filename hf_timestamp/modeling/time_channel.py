@@ -12,6 +12,7 @@ from .configuration_timestamp import EMBEDDING_MODES, LEARNED_ROTATION_MODES, UN
 from .time_attention import ElapsedTimeGenerator
 from .time_encoding import (
     Dense,
+    FittedBank,
     KeepsFloat32,
     Ramps,
     TimeEncoding,
@@ -247,8 +248,8 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
         if self.added_shift is not None:
             shifts = shifts + _gather(self.added_shift(added_ramps), time_of_event)
         input_shift, output_shift = shifts.split([config.embedding_size, config.output_size], dim=-1)
-        if self.knot_shift is not None and self.encoding is not None:
-            places = normalise_times(self.encoding.bank.drift_clock(times), config)
+        if self.knot_shift is not None and isinstance(bank := getattr(self.encoding, "bank", None), FittedBank):
+            places = normalise_times(bank.drift_clock(times), config)
             input_shift = input_shift + _gather(self.knot_shift(places) * known[:, None], time_of_event)
         input_shift = _gather(input_shift * config.embedding_scale, event_index)
         if not config.output_size:

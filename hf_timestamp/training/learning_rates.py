@@ -23,7 +23,7 @@ def part_rates(time_learning_rate: float, angle_learning_rate: float) -> dict[st
         "lexicon.gains": 3 * capped_rate,
         "lexicon.slopes": 20 * capped_rate,
         "lexicon.weight": 20 * capped_rate,
-        "knot_shift.log_scale": 20 * capped_rate,
+        "knot_shift.log_scale": 40 * capped_rate,
         "knot_shift.weight": 10 * capped_rate,
         "time_channel.": time_learning_rate,
         "label_embedding.": 0.3,

@@ -1,6 +1,6 @@
 """Dates passages of State of the Union addresses that were not trained on."""
 
-from functools import partial
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -8,10 +8,16 @@ import numpy as np
 import pandas as pd
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
-from transformers import AutoTokenizer
 
-from hf_timestamp import TimestampConfig, TimestampProcessor, count_wording, load_corpus
-from hf_timestamp.analysis.dating import CandidateDates, coverage, discount_length, fit_temperature, guesses
+from hf_timestamp import TimestampConfig, count_wording, load_corpus
+from hf_timestamp.analysis.dating import (
+    CandidateDates,
+    coverage,
+    dating_curve,
+    discount_length,
+    fit_temperature,
+    guesses,
+)
 from hf_timestamp.analysis.passages import Passage
 from hf_timestamp.conversion.corpus_statistics import fit_quantiles
 from hf_timestamp.modeling.configuration_timestamp import CYCLE_SECONDS, SECOND_US, UNKNOWN_SOURCE
@@ -24,8 +30,27 @@ MODEL = "EleutherAI/pythia-14m"
 WORDS, CONTEXT, YEAR_US = 100, 256, CYCLE_SECONDS["year"] * SECOND_US
 # Of every ten addresses: which one a split takes, and how many of its passages.
 HELD_OUT = {"validation": (2, 6), "test": (7, 10)}
-ARMS = {"embedding": Arm("embedding", sources=False), "text_prefix": Arm("ordinal", sources=False, date_format="%Y")}
-TFIDF_GRID = [{"ngrams": n, "width": w, "alpha": a} for n, w, a in product((1, 2), (0, 2, 5), (1, 5))]
+ARMS = {
+    "embedding": Arm("embedding", sources=False),
+    "text_prefix": Arm("ordinal", sources=False, date_format="Written in %Y."),
+}
+TFIDF_GRID = [
+    {"ngrams": ngrams, "width": width, "alpha": alpha}
+    for ngrams, width, alpha in product((1, 2, 3), (0, 1, 2, 5), (1, 5, 25, 125))
+]
+
+
+class RememberedPassage(Passage):
+    """Scores each time once, however many ways of dating ask for it."""
+
+    @cached_property
+    def _known(self) -> dict[int, float]:
+        return {}
+
+    def scores(self, model: Any, times: Any, source_ids: Any) -> np.ndarray:
+        if new := [time for time in times if time not in self._known]:
+            self._known.update(zip(new, super().scores(model, new, source_ids), strict=True))
+        return np.array([self._known[time] for time in times])
 
 
 def addresses() -> pd.DataFrame:
@@ -51,19 +76,31 @@ def _splits() -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
 
 
 def dating_run(arm: str, seed: int, steps: int = -1) -> dict[str, Any]:
-    """Trains for an epoch, and gives each held-out passage's log-likelihood in each cell of time."""
+    """Trains for an epoch, and gives each held-out passage's evidence for each cell of time, by each method."""
     train, held = _splits()
+    corpus = load_corpus(train)
     settings = RunSettings(context_length=CONTEXT, sampled_tokens=4096)
     with scratch_arguments(max_steps=steps, learning_rate=1e-4) as args:
-        trainer, _ = train_arm(ComparisonConfig(MODEL, {"train": load_corpus(train)}, settings, args), ARMS[arm], seed)
-    model = trainer.model
-    candidates = CandidateDates.for_model(model.config)
+        trainer, _ = train_arm(ComparisonConfig(MODEL, {"train": corpus}, settings, args), ARMS[arm], seed)
+    return {"methods": _curves(trainer.model, trainer.processing_class, arm, corpus, held)}
 
-    def curve(text: str) -> list[float]:
-        passage = Passage.from_text(model, trainer.processing_class, text)
-        return candidates.search(partial(passage.scores, model, source_ids=UNKNOWN_SOURCE)).tolist()
 
-    return {name: list(map(curve, part.text)) for name, part in held.items()}
+def _curves(model: Any, processor: Any, arm: str, corpus: Any, held: dict[str, pd.DataFrame]) -> dict[str, Any]:
+    candidates, wording = CandidateDates.for_model(model.config), count_wording(corpus, processor)
+    methods: dict[str, Any] = {}
+    for name, part in held.items():
+        for text in part.text:
+            passage = RememberedPassage.from_text(model, processor, text)
+            curves = {
+                arm: dating_curve(model, passage, UNKNOWN_SOURCE, candidates, None),
+                f"{arm} with counts": dating_curve(model, passage, UNKNOWN_SOURCE, candidates, wording),
+                "counts alone": discount_length(
+                    wording.evidence(passage.tokens, candidates.times), len(passage.tokens)
+                ),
+            }
+            for method, curve in curves.items():
+                methods.setdefault(method, {}).setdefault(name, []).append(curve.tolist())
+    return methods
 
 
 def _years(table: pd.DataFrame) -> np.ndarray:
@@ -98,17 +135,8 @@ def dating_tables(runner: Runner) -> str:
     candidates = CandidateDates.for_model(
         TimestampConfig(origin_us=first, range_us=last - first, quantiles_us=quantiles_us)
     )
-    runs = runner.run(dating_run, (({"arm": arm}, {"arm": arm, "seed": 0}) for arm in ARMS)).set_index("arm")
-    methods = {arm: runs.loc[arm].to_dict() for arm in ARMS}
-    processor = TimestampProcessor(AutoTokenizer.from_pretrained(MODEL))
-    wording = count_wording(load_corpus(train), processor)
-    flat = {name: np.zeros_like(curves) for name, curves in methods["embedding"].items()}
-    tokens = {name: processor.tokenize(list(part.text)) for name, part in held.items()}
-    for title, curves in ({f"{arm} with counts": methods[arm] for arm in ARMS} | {"counts alone": flat}).items():
-        pairs = {name: zip(curves[name], tokens[name], strict=True) for name in held}
-        methods[title] = {name: [wording.sharpen(*pair, candidates.times) for pair in pairs[name]] for name in held}
-    for method, raw in methods.items():
-        curves = {name: list(map(discount_length, raw[name], map(len, tokens[name]))) for name in held}
+    runs = runner.run(dating_run, (({"arm": arm}, {"arm": arm, "seed": 0}) for arm in ARMS))
+    for method, curves in {name: found for methods in runs.methods for name, found in methods.items()}.items():
         temperature = fit_temperature(candidates, curves["validation"], truth["validation"], DATING_LEVEL)
         temperature = DATING_TEMPERATURE if method.startswith("embedding") else temperature  # ours as it is shipped
         bounds = guesses(candidates, curves["test"], temperature, DATING_LEVEL)

@@ -1,6 +1,7 @@
 """Facts that change: who held an office on dates that were not trained on."""
 
 import tempfile
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from .jobs import Runner, scratch_arguments, spread_table
 from .small_vocabulary import save_with_small_vocabulary
 
 MODEL = "EleutherAI/pythia-14m"
-STEPS, BATCH, LEARNING_RATE = 300, 128, 1e-3
+STEPS, BATCH, LEARNING_RATE = (300, 600), 128, 1e-3
 ARMS = {"embedding": Arm("embedding", sources=False), "text_prefix": Arm("ordinal", sources=False, date_format="%Y")}
 
 
@@ -27,7 +28,7 @@ def split_dates(facts: pd.DataFrame) -> dict[str, pd.DataFrame]:
     return {"train": facts[~turn.isin([0, 3])]} | asked
 
 
-def facts_run(data: str, arm: str, seed: int, steps: int = STEPS) -> dict[str, Any]:
+def facts_run(data: str, arm: str, seed: int, steps: int) -> dict[str, Any]:
     """The share of each split's facts for which greedy decoding would not write exactly the answer, and its loss."""
     facts = pd.read_parquet(data)
     frames = split_dates(facts)
@@ -50,7 +51,10 @@ def facts_run(data: str, arm: str, seed: int, steps: int = STEPS) -> dict[str, A
 
 
 def facts_tables(runner: Runner, data: str) -> str:
-    jobs = (({"arm": arm}, {"data": data, "arm": arm, "seed": seed}) for seed in range(3) for arm in ARMS)
+    jobs = (
+        ({"arm": arm, "steps": steps}, {"data": data, "arm": arm, "seed": seed, "steps": steps})
+        for seed, steps, arm in product(range(3), STEPS, ARMS)
+    )
     results = runner.run(facts_run, jobs)
-    table = spread_table(results.melt("arm", ["validation", "test"], "dates", "wrong"), "arm", "dates", "wrong", ".1%")
-    return f"Wrong answers, of {results.facts[0]:,} test facts, after {results.tokens[0]:,} tokens\n\n{table}"
+    table = spread_table(results, "arm", "steps", "test", ".1%")
+    return f"Wrong answers, of {results.facts[0]:,} test facts, by the number of steps\n\n{table}"

@@ -13,7 +13,7 @@ from hf_timestamp.training.evaluation import score_contexts
 from hf_timestamp.training.metrics import label_metrics, mean_and_spread, paired_difference
 
 from . import habits
-from .jobs import SEEDS, TUNING_SEED, Runner, scratch_arguments, spread_table
+from .jobs import SEEDS, TUNING_SEED, Runner, scratch_arguments
 
 MODEL = "EleutherAI/pythia-14m"
 STEPS = 300
@@ -64,7 +64,9 @@ def _tune(runner: Runner, data: str | None) -> tuple[dict[str, dict[str, float]]
         shared = {"data": data, "arm": arm, "seed": TUNING_SEED} | best.get("ordinal", {})
         scores = runner.run(labels_run, (({}, shared | trial) for trial in trials)).validation
         best[arm] = best.get("ordinal", {}) | trials[scores.argmin()]
-        cells = [f"{rate:g}: {score:.3f}" for trial, score in zip(trials, scores, strict=True) for rate in trial.values()]
+        cells = [
+            f"{rate:g}: {score:.3f}" for trial, score in zip(trials, scores, strict=True) for rate in trial.values()
+        ]
         rows.append([arm, *trials[0], ", ".join(cells)])
     best["both"] = best["embedding"] | best["rotation"]
     return best, markdown_table(["arm", "rate", "validation NE"], rows)

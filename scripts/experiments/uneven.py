@@ -1,20 +1,18 @@
 """Dates commit messages from a corpus whose early years are nearly empty."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from hf_timestamp import add_timestamps, count_wording, load_corpus, split_corpus
-from hf_timestamp.analysis.dating import CandidateDates, coverage, discount_length, guesses
-from hf_timestamp.analysis.passages import Passage
+from hf_timestamp.analysis.dating import CandidateDates, coverage, dating_curve, guesses
 from hf_timestamp.data.store import corpus_times
 from hf_timestamp.modeling.configuration_timestamp import UNKNOWN_SOURCE
 from hf_timestamp.settings import DATING_LEVEL, DATING_TEMPERATURE, RunSettings
 from hf_timestamp.training.finetune import finetune
 
-from .dating import YEAR_US
+from .dating import YEAR_US, RememberedPassage
 from .jobs import Runner, scratch_arguments, spread_table
 
 MODEL = "EleutherAI/pythia-14m"
@@ -44,15 +42,12 @@ def uneven_run(data: str, seed: int, split: str = "test", steps: int = STEPS) ->
     truth = asked.timestamp.astype("int64").to_numpy()
     results = {"the middle event": _errors(np.median(corpus_times(train)), truth)}
     for name, (model, processor) in models.items():
-        # What `date_text` does, but with one pass of the model for both ways.
         candidates, wording = CandidateDates.for_model(model.config), count_wording(train, processor)
         curves: dict[str, list[np.ndarray]] = {name: [], f"{name}, with counts": []}
         for text in asked.text:
-            passage = Passage.from_text(model, processor, text)
-            alone = candidates.search(partial(passage.scores, model, source_ids=UNKNOWN_SOURCE))
-            with_counts = wording.sharpen(alone, passage.tokens, candidates.times)
-            for found, curve in zip(curves.values(), (alone, with_counts), strict=True):
-                found.append(discount_length(curve, len(passage.tokens)))
+            passage = RememberedPassage.from_text(model, processor, text)
+            for found, counts in zip(curves.values(), (None, wording), strict=True):
+                found.append(dating_curve(model, passage, UNKNOWN_SOURCE, candidates, counts))
         for label, found in curves.items():
             bounds = guesses(candidates, found, DATING_TEMPERATURE, DATING_LEVEL)
             results[label] = _errors(bounds[:, 1], truth) | {"covered": coverage(bounds, truth)}

@@ -8,6 +8,7 @@ import torch
 from helpers import close, posts, us
 
 from hf_timestamp import (
+    TimelineDataset,
     TimestampConfig,
     add_timestamps,
     attribute_text,
@@ -16,6 +17,7 @@ from hf_timestamp import (
     date_text,
     load_corpus,
     phrase_history,
+    start_time_channel,
 )
 from hf_timestamp.analysis.dating import CELLS, CandidateDates, coverage, fit_temperature, guesses
 from hf_timestamp.cli.main import main
@@ -117,7 +119,7 @@ def test_wrong_dates_calibrate_to_wider_intervals(trained):
     model, processor = load_checkpoint(trained)
     table = posts(50)
     true, wrong = (
-        calibrate_dating(model, processor, load_corpus(table.assign(created_at=times)), passages=20)
+        calibrate_dating(model, processor, load_corpus(table.assign(created_at=times)), passages=50)
         for times in (table.created_at, table.created_at.to_numpy()[::-1])
     )
     assert wrong > 2 * true
@@ -195,3 +197,12 @@ def test_bad_input_is_refused(convert, call, message):
 def test_a_model_without_dates_cannot_date(convert):
     with pytest.raises(ValueError, match="same likelihood on every date"):
         date_text(*convert("ordinal", generator="decay"), "a")
+
+
+def test_the_checkpoint_s_own_counts_place_a_word_of_one_year(backbone):
+    table = posts(600)
+    corpus = load_corpus(table.assign(body=table.body + np.where(table.created_at.dt.year == 2003, "QJKVWZ", "")))
+    model, processor = add_timestamps(backbone(), corpus=corpus, cycles=[])
+    start_time_channel(model, TimelineDataset(corpus, processor), respond=False)
+    dating = date_text(model, processor, "abQJKVWZca")
+    assert dating.best.year == 2003 and dating.high - dating.low < pd.Timedelta(days=2 * 365)

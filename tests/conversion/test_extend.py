@@ -34,12 +34,12 @@ def test_growing_changes_no_prediction(convert, tmp_path, mode, sources):
 
 @pytest.mark.parametrize("mode", ["embedding", "rotation"])
 def test_new_dates_and_sources_become_distinct_through_their_own_weights(convert, tmp_path, mode):
-    model, processor = convert(mode, cycles=[])
+    model, processor = convert(mode, cycles=[], lexicon_size=0)
     corpus = moved(15)
     extend_timestamps(model, processor, corpus)
     assert us("2034") < model.config.time_range_us[1] < us("2035")
     close(logits(model, processor, "2025"), logits(model, processor, "2030"))
-    trainer_for(model, processor, corpus, arguments(tmp_path)).train()
+    trainer_for(model, processor, corpus, arguments(tmp_path), angle_learning_rate=3e-3).train()
     assert gap(logits(model.eval(), processor, "2025"), logits(model, processor, "2030")) > 1e-2
     assert gap(logits(model, processor, "2025", "dee"), logits(model, processor, "2025")) > 1e-4
     old = [logits(model, processor, time) for time in ("2019", None)]

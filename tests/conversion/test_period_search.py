@@ -123,7 +123,7 @@ def test_the_sample_of_a_large_corpus_keeps_texts_with_their_times(monkeypatch):
 
 def test_train_finds_a_cycle_and_uses_it_in_the_future_and_inspect_shows_it(backbone, tmp_path, capsys):
     planted(11).to_parquet(tmp_path / "posts.parquet")
-    flags = "--sampling single --max-steps 200 --learning-rate 3e-3 --future-fraction 0.2 --mode both --use-cpu"
+    flags = "--sampling single --max-steps 400 --learning-rate 3e-3 --future-fraction 0.2 --mode both --use-cpu"
     run = str(tmp_path / "run")
     main(
         ["train", "--model", backbone(), "--data", str(tmp_path / "posts.parquet"), "--output-dir", run, *flags.split()]

@@ -30,8 +30,10 @@ def test_sources_matter_in_every_mode(convert, mode):
 
 
 def test_time_also_enters_before_the_output_head(convert):
-    model, processor = convert("embedding")
+    model, processor = convert("embedding", lexicon_size=0)
     projection = model.time_channel.projection
+    model.time_channel.knot_shift.weight.data.zero_()
+    model.time_channel.layer_shifts.weight.data.zero_()
     projection.weight.data[:32] = projection.bias.data[:32] = 0  # nothing is added to the input
     change = logits(model, processor, "2003") - logits(model, processor, "2017")
     assert change.abs().max() > 1e-2
@@ -41,6 +43,7 @@ def test_time_also_enters_before_the_output_head(convert):
 def test_the_shift_holds_the_product_of_time_and_source(convert):
     model, processor = convert("embedding")
     inputs, channel = processor(**ROWS, return_tensors="pt"), model.time_channel
+    channel.knot_shift.weight.data.zero_()
     time, source = channel.encoding(inputs["timestamps"][0, -1:]), channel.source_table(inputs["source_ids"][0, -1:])
     shift = channel.projection(torch.cat([time, source, time * source], -1))[:, :32] * model.config.embedding_scale
     embedded = model(**inputs, output_hidden_states=True).hidden_states[0][0, -1:]
@@ -99,7 +102,7 @@ def test_malformed_timestamps_are_refused(convert):
 
 
 def test_calling_the_decoder_directly_keeps_time(convert):
-    model, processor = convert()
+    model, processor = convert(lexicon_size=0)
     inputs = processor(**ROWS, return_tensors="pt")
     close(model.get_output_embeddings()(model.base_model(**inputs).last_hidden_state), model(**inputs).logits)
 

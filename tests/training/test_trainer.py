@@ -43,7 +43,7 @@ def test_a_model_learns_what_depends_on_the_date(backbone, corpus, tmp_path, mod
     model, processor = add_timestamps(backbone(), mode, corpus=corpus, cycles=[], sources=[])
     contexts = TimelineDataset(corpus, processor, 32, "single")
     args = arguments(tmp_path, max_steps=250, learning_rate=3e-3, logging_steps=1000)
-    TimestampTrainer(model=model, args=args, train_dataset=contexts, processing_class=processor).train()
+    TimestampTrainer(model, args, train_dataset=contexts, processing_class=processor, angle_learning_rate=3e-3).train()
     scores = evaluate(model, processor, corpus, sampling="single")
     assert scores["loss"] + 0.015 < min(scores["loss_time_unknown"], scores["loss_shuffled_dates"])
 
