@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from benchmarks import billion, interfaces, losses, training
-from experiments import backtest, facts, forecast, jobs, receipt, text, trust, uneven
+from experiments import backtest, dating, facts, forecast, habits, jobs, receipt, text, trust, uneven
 from helpers import CHAT_TEMPLATE, ROOT, SIZES, launch_two, posts, save_backbone, save_encoder
 from transformers import AutoTokenizer
 
@@ -106,6 +106,9 @@ def workplace(stand_ins, tmp_path, monkeypatch):
     monkeypatch.setattr(sotu, "load", lambda **options: addresses)
     monkeypatch.setattr(jobs, "Runner", QuickRunner)
     monkeypatch.setattr(facts, "BATCH", 4)
+    monkeypatch.setattr(facts, "STEPS", facts.STEPS[:1])
+    monkeypatch.setattr(dating, "TFIDF_GRID", dating.TFIDF_GRID[::7])
+    monkeypatch.setattr(habits, "READERS", dict.fromkeys(habits.READERS, 4))
     monkeypatch.setattr(text, "WORDS", ("m", "e"))  # one token each
     monkeypatch.setattr(forecast, "TASKS", forecast.TASKS[-3:])  # one of each signal
     monkeypatch.setattr(forecast, "CONTEXTS", {"random": forecast.CONTEXTS["random"]})

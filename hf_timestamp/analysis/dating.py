@@ -30,8 +30,10 @@ TRIED_TIMES = 4099  # a prime, so that the tries fall in step with no cycle
 EVEN_SHARE = 0.02  # of the prior, so that no date is impossible
 FULL_WEIGHT_TOKENS = 64
 # The weights of the lexicon's coarse and fine level, and that of the model's likelihood beside any counts.
-LEXICON_WEIGHTS = (0.1, 0.4)
+LEXICON_WEIGHTS = (0.15, 0.4)
 MODEL_WEIGHT = 0.5
+# An interval must allow for the few texts that mislead. The best guess is nearer for most texts if it does not.
+GUESS_SHARPNESS = 2.5
 TRIED_TEMPERATURES = np.geomspace(1 / 8, 64, 109)
 
 
@@ -138,7 +140,7 @@ class Dating:
     """A text's date.
 
     Attributes:
-        best: The median of the probabilities, which is the guess with the least expected error.
+        best: The median under sharper evidence than that of the probabilities, kept within the interval.
         low, high: The interval, with equal probability left on each side.
         probabilities: That of each candidate date's stretch of time. They sum to 1.
     """
@@ -212,8 +214,11 @@ def dating_curve(
 
 def guesses(candidates: CandidateDates, curves: Any, temperature: float, level: float) -> np.ndarray:
     """The low end, best guess and high end (texts, 3), from log-likelihoods (texts, cells)."""
-    shares = (1 - level) / 2, 0.5, (1 + level) / 2
-    return np.array([candidates.quantiles(row, shares) for row in candidates.probabilities(curves, temperature)])
+    shares = (1 - level) / 2, (1 + level) / 2
+    low, high = np.array([candidates.quantiles(row, shares) for row in candidates.probabilities(curves, temperature)]).T
+    sharp = candidates.probabilities(curves, temperature / GUESS_SHARPNESS)
+    best = np.array([candidates.quantiles(row, 0.5) for row in sharp])
+    return np.stack([low, best.clip(low, high), high], axis=1)
 
 
 def coverage(bounds: np.ndarray, times: np.ndarray) -> float:

@@ -300,7 +300,7 @@ def wrap_backbone(backbone: Any, config: TimestampConfig, lexicon_size: int = 0)
     config.output_size, config.output_scale = measure_output(backbone, config.encoding_dim)
     config.plain_head = config.task == "text-generation" and has_plain_head(backbone)
     if config.plain_head and config.has_fitted_embedding and lexicon_size:
-        config.lexicon_size = min(lexicon_size, backbone.get_output_embeddings().out_features)
+        config.lexicon_size = min(lexicon_size, config.get_text_config().vocab_size)
         config.lexicon_spans = list(LEXICON_SPANS)
         config.state_scale = measure_states(backbone)
     if config.task == "text-generation" and config.has_fitted_embedding and config.output_size:

@@ -92,7 +92,7 @@ def _first_position(decoder: Any) -> int:
     return 0 if padding_index is None else padding_index + 1
 
 
-def _embed(decoder: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+def embed_tokens(decoder: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     """The `inputs_embeds`, with anything else for which the decoder would have needed the token ids."""
     input_ids, embeds = inputs.get("input_ids"), inputs.get("inputs_embeds")
     if (input_ids is None) == (embeds is None):
@@ -275,7 +275,7 @@ def inject_time(
     Returns:
         The arguments for the backbone, and what the lexicon adds to its logits.
     """
-    inputs = inputs | _embed(decoder, inputs)
+    inputs = inputs | embed_tokens(decoder, inputs)
     if decode_time is None:
         output, placement = _run_channel(decoder, inputs)
         positions = placement.positions

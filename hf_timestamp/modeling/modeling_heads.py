@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, 
 from transformers.modeling_outputs import TokenClassifierOutput
 
 from .configuration_timestamp import BIAS_GENERATORS, IGNORE_INDEX, TIME_INPUTS, TimestampConfig
-from .hooks import attach_time_channel, find_decoder, inject_time, require_timestamps, without_none
+from .hooks import attach_time_channel, embed_tokens, find_decoder, inject_time, require_timestamps, without_none
 from .modeling_wrapper import BackboneWrapper, TimestampWrapper, class_reference
 from .time_encoding import Dense, reset_module
 from .time_lexicon import LearnedLexicon
@@ -182,9 +182,9 @@ class TimestampForEventLabels(TimestampWrapper):
         if "position_ids" in inputs:  # in a packed row, another example comes before each first token
             previous = previous.masked_fill((inputs["position_ids"] == 0)[..., None], IGNORE_INDEX)
         outcomes = torch.cat([previous == 1, previous == 0], dim=-1)
-        embeds = self.decoder.get_input_embeddings()(inputs["input_ids"])
+        changed = embed_tokens(self.decoder, inputs) | {"input_ids": None}
         shift = self.label_embedding(outcomes.to(self.label_head.weight)) * self.config.embedding_scale
-        changed = {"input_ids": None, "inputs_embeds": embeds + shift.to(embeds)}
+        changed["inputs_embeds"] = changed["inputs_embeds"] + shift.to(changed["inputs_embeds"])
         for name in inputs.keys() & TIME_INPUTS:
             changed[name] = torch.where(outcomes.any(-1), inputs[name].roll(1, dims=1), inputs[name])
         return inputs | changed

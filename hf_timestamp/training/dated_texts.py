@@ -50,7 +50,7 @@ def _of_timelines(contexts: TimelineDataset) -> DatedTexts:
     return DatedTexts(times[opens_text], read)
 
 
-def scored_tokens(example: Any) -> tuple[np.ndarray, np.ndarray]:
+def _scored_tokens(example: Any) -> tuple[np.ndarray, np.ndarray]:
     """The ids of those of an example's tokens that are trained on, and their times."""
     ids, times = np.ravel(example["input_ids"]), np.ravel(example["timestamps"])
     is_scored = np.ones(len(ids), dtype=bool)
@@ -64,7 +64,7 @@ def _of_examples(examples: Any) -> DatedTexts:
     """A text is a run of an example's tokens that have one time."""
     all_ids, all_times, all_opens = [], [], []
     for index in np.linspace(0, len(examples) - 1, min(len(examples), MAX_EXAMPLES_READ)).round().astype(int).tolist():
-        ids, times = scored_tokens(examples[index])
+        ids, times = _scored_tokens(examples[index])
         opens_text = np.append(True, times[1:] != times[:-1])[: len(ids)]
         all_ids.append(ids)
         all_times.append(times[opens_text])
@@ -83,6 +83,6 @@ def can_read(examples: Any) -> bool:
     return np.size(first["input_ids"]) == np.size(first["timestamps"])
 
 
-def dated_texts(examples: Any) -> DatedTexts:
+def read_texts(examples: Any) -> DatedTexts:
     """The texts of a data set that passes `can_read`. Of very many examples, an even sample is read."""
     return _of_timelines(examples) if isinstance(examples, TimelineDataset) else _of_examples(examples)

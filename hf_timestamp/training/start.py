@@ -11,7 +11,7 @@ from ..modeling.processing_timestamp import TimestampProcessor
 from ..modeling.time_lexicon import CountedLexicon
 from .counts import fill_lexicon
 from .date_response import PROBE_TEXTS, PROBE_TOKENS, start_layer_shifts
-from .dated_texts import can_read, dated_texts
+from .dated_texts import can_read, read_texts
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def start_time_channel(
     lexicon = channel.lexicon if isinstance(channel.lexicon, CountedLexicon) else None
     shifts = channel.layer_shifts
     # Where the date is written, the backbone responds to it by itself.
-    respond = respond and model.config.write_date is None and processor is not None and model.device.type != "meta"
+    respond = respond and model.config.write_date is None and processor is not None
     respond = respond and shifts is not None and not shifts.weight.any()
     if lexicon is None and not respond:
         return
@@ -45,7 +45,7 @@ def start_time_channel(
         logger.warning("The training set cannot be indexed for its tokens and times, so time starts from nothing.")
         return
 
-    texts = dated_texts(examples)
+    texts = read_texts(examples)
     if lexicon is not None and not fill_lexicon(lexicon, texts) and lexicon.num_texts:
         lexicon.requires_grad_(False)  # the old counts may hold these very texts
     times = texts.times[texts.times != UNKNOWN_TIME]
