@@ -77,7 +77,7 @@ def stand_ins(tmp_path_factory):
 
 
 class QuickRunner:
-    """Runs each of an experiment's jobs for two steps, with its first seed alone. `arms` gets those that it names."""
+    """Runs each of an experiment's jobs for three steps, with its first seed alone. `arms` gets those that it names."""
 
     arms = set()
 
@@ -88,7 +88,7 @@ class QuickRunner:
         work = list(work)
         first_seed = work[0][1].get("seed")
         work = [(labels, settings) for labels, settings in work if settings.get("seed") == first_seed]
-        results = [function(**settings | {"steps": 2}) for _, settings in work]
+        results = [function(**settings | {"steps": 3}) for _, settings in work]
         self.arms.update(labels["arm"] for labels, _ in work if "arm" in labels)
         assert len(results) == 1 or len(set(map(repr, results))) > 1, "No setting had any effect."
         return pd.DataFrame(labels | result for (labels, _), result in zip(work, results, strict=True))

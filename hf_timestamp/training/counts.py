@@ -49,12 +49,12 @@ class Clock:
 
 def _count(texts: DatedTexts, blocks: np.ndarray, shape: tuple[int, int]) -> tuple[sparse.csc_array, np.ndarray]:
     """The counts (blocks, vocabulary), and how many texts used each token. A text whose block is −1 is left out."""
-    counts = sparse.csr_array(shape, dtype=np.float32)
+    counts = sparse.csr_array(shape)  # in float64, so that the table is the same on any number of threads
     num_texts = np.zeros(shape[1], dtype=np.int64)
     for numbers, ids in texts.read():
         pairs, repeats = np.unique((numbers * shape[1] + ids)[blocks[numbers] >= 0], return_counts=True)
         numbers, ids = np.divmod(pairs, shape[1])
-        counts += sparse.csr_array((repeats.astype(np.float32) ** REPEAT_POWER, (blocks[numbers], ids)), shape)
+        counts += sparse.csr_array((repeats**REPEAT_POWER, (blocks[numbers], ids)), shape)
         num_texts += np.bincount(ids, minlength=shape[1])
     return counts.tocsc(), num_texts
 
@@ -72,12 +72,12 @@ def _log_ratios(
         widths: The half-widths of the triangles under which blocks are summed, broadest first.
         left_out: Counts that lie at each place and are not to be used (places, tokens).
     """
-    left_out = np.zeros((1, 1), dtype=np.float32) if left_out is None else left_out
+    left_out = np.zeros((1, 1)) if left_out is None else left_out
     overall = (counts.sum(axis=0) - left_out).clip(min=0)
     rates = overall / overall.sum(axis=1, keepdims=True).clip(min=1)
     steps = []
     for width in widths:
-        found = ((1 - distances / width).clip(min=0).astype(np.float32) @ counts - left_out).clip(min=0)
+        found = ((1 - distances / width).clip(min=0) @ counts - left_out).clip(min=0)
         ratios = (found + PRIOR_COUNT) / (rates * found.sum(axis=1, keepdims=True) + PRIOR_COUNT)
         rates = rates * ratios
         steps.append(np.log(ratios))
@@ -138,5 +138,5 @@ def fill_lexicon(lexicon: CountedLexicon, texts: DatedTexts) -> bool:
     is_crowded = block_texts >= max(CROWDED_SHARE * is_dated.sum(), CROWDED_TEXTS)
     own = np.where(is_crowded[:, None], counts.clip(max=1), counts)
     unseen = _log_ratios(counts, np.abs(block_places[:, None] - block_places), widths, left_out=own)
-    lexicon.training_rates = TrainingRates(torch.from_numpy(edges_us), torch.from_numpy(unseen))
+    lexicon.training_rates = TrainingRates(torch.from_numpy(edges_us), torch.from_numpy(unseen).float())
     return True

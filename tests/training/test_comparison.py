@@ -149,7 +149,8 @@ def test_labels_that_depend_on_time_need_time(flags, tmp_path):
     words = f"--arms ordinal embedding --seed 0 --max-steps 120 --keep-models --label-columns middle {HOSTILE}"
     main(["compare", *flags(tmp_path, f"{words} --learning-rate 3e-3 --heldout-fraction 0.2 --logging-steps 500")])
     ordinal, embedding = results(tmp_path)["arms"].values()
-    assert embedding["heldout_auc"]["middle"][0] > 0.9 > ordinal["heldout_auc"]["middle"][0] + 0.15
+    assert embedding["heldout_alone_auc"]["middle"][0] > 0.9 > ordinal["heldout_alone_auc"]["middle"][0] + 0.15
+    assert ordinal["heldout_auc"]["middle"][0] > 0.85  # in a timeline, the earlier events' labels tell
     assert embedding["heldout_ne"]["middle"][0] < 0.7 and ordinal["heldout_auc"][HOSTILE][0] > 0.9
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page and "&lt;script&gt;" in page
