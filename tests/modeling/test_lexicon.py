@@ -15,6 +15,9 @@ from hf_timestamp import (
     load_corpus,
     start_time_channel,
 )
+from hf_timestamp.conversion.backbone_checks import SHIFTED_SHARE
+from hf_timestamp.modeling.time_channel import TimeChannel
+from hf_timestamp.settings import RunSettings
 
 
 def test_it_holds_the_commonest_tokens_and_moves_only_their_logits(backbone):
@@ -98,3 +101,13 @@ def test_a_start_token_opens_a_text_that_has_no_bos(convert, tmp_path, family):
     processor.save_pretrained(tmp_path)
     ids = type(processor).from_pretrained(tmp_path)("ab", "2003").input_ids[0]
     assert processor.decode(ids) == {"llama": "<s>ab", "gpt_neox": "</s>ab"}[family]
+
+
+@pytest.mark.parametrize(("width", "layers", "limit"), [(576, 30, 0.01 * 134_515_008), (2048, 22, 0.002 * 1e9)])
+def test_the_default_channel_is_small_beside_smollm2_and_a_billion(convert, width, layers, limit):
+    config = convert("embedding")[0].config
+    config.embedding_size = config.output_size = width
+    config.shifted_layers = [""] * math.ceil(layers * SHIFTED_SHARE)
+    config.lexicon_size = RunSettings.lexicon_size
+    channel = TimeChannel(config)
+    assert channel.lexicon.log_ratios.numel() < channel.num_values() < limit
