@@ -19,6 +19,7 @@ from ..modeling.processing_timestamp import TimestampProcessor
 from ..modeling.time_lexicon import CountedLexicon
 from ..modeling.time_parsing import parse_times
 from ..settings import CALIBRATION_PASSAGES, DATING_LEVEL, DATING_TEMPERATURE
+from ..training.counts import Clock
 from ..training.evaluation import fit_context_length
 from .ngram_counts import NgramCounts
 from .passages import Passage, continuation, dated_texts, require_text
@@ -51,8 +52,7 @@ def _cell_edges(first: int, last: int, quantiles_us: Sequence[int]) -> np.ndarra
     corners = np.unique([first, last, *(time for time in quantiles_us if first < time < last)])
     prior = _share_before(corners, quantiles_us)
     clock = (corners - first) / (last - first) + (prior - prior[0]) / (prior[-1] - prior[0])
-    inner = np.interp(np.linspace(0, 2, CELLS + 1)[1:-1], clock, corners - first)
-    return np.concatenate([[first], first + inner.astype(np.int64), [last]])
+    return Clock(corners, clock / 2).cuts(CELLS)
 
 
 def _cell_times(edges: np.ndarray, fast_periods_us: np.ndarray, anchor_us: int) -> np.ndarray:

@@ -305,9 +305,7 @@ def wrap_backbone(backbone: Any, config: TimestampConfig, lexicon_size: int = 0)
         config.state_scale = measure_states(backbone)
     if config.task == "text-generation" and config.has_fitted_embedding and config.output_size:
         config.shifted_layers = find_shifted_layers(backbone, config.output_size)
-        # A line that is finer than a cycle would stand in for it, and then stop with the range.
-        slowest_cycle_us = max(config.found_cycles_seconds, default=0) * SECOND_US
-        config.shift_spans = [spans for spans in SHIFT_SPANS if spans * slowest_cycle_us <= config.range_us]
+        config.shift_spans = [spans for spans in SHIFT_SPANS if spans * config.finest_span_us <= config.range_us]
     config.rope_pairs, config.rope_layout = measure_rope(find_decoder(backbone))
     if config.generator in TURNING_GENERATORS and not config.rope_pairs:
         raise ValueError(

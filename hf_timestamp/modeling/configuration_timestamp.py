@@ -136,6 +136,11 @@ class TimeConfig(transformers.PreTrainedConfig):
         return min([self.origin_us, *added]), max([self.origin_us + self.range_us, *added])
 
     @property
+    def finest_span_us(self) -> float:
+        """The slowest cycle that was found. Anything finer would stand in for it, and then stop with the range."""
+        return max(self.found_cycles_seconds, default=0) * SECOND_US
+
+    @property
     def spans_us(self) -> list[list[int]]:
         """The first and last time of each stretch between two knots."""
         return [list(span) for span in pairwise(self.knots_us)]

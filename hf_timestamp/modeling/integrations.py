@@ -16,6 +16,7 @@ from pathlib import Path
 from types import MethodType
 from typing import Any
 
+import torch
 from huggingface_hub import ModelCard, ModelCardData
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -311,7 +312,9 @@ class _LexiconView:
     def base_model(self, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
         output, logit_bias = self.model.run_decoder(kwargs | {"input_ids": input_ids})
         head = self.model.get_output_embeddings()
-        output["last_hidden_state"], self.head.weight = logit_bias.append_columns(output[0], whole_tensor(head.weight))
+        weight = whole_tensor(head.weight)
+        output["last_hidden_state"], columns = logit_bias.widen(output[0], weight)
+        self.head.weight = torch.cat([weight, columns], dim=-1)
         self.head.bias = head.bias
         return output
 

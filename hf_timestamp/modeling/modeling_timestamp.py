@@ -87,8 +87,8 @@ class TimestampForCausalLM(TrlSupport, BackboneWrapper, GenerationMixin):
             event_ids: The processor's, for an unordered model. In that, and with a generator, all three of these also
                 cover the tokens in the cache.
             past_key_values: The older name of `cache`.
-            head_loss: Gives the loss from the last hidden states, the head's weight and bias, and the labels. No
-                logits are then built. It needs `config.plain_head`.
+            head_loss: Gives the loss from the last hidden states, the head's weight in blocks of columns, its bias
+                and the labels. No logits are then built. It needs `config.plain_head`.
             decode_time: What `generate` has worked out once for all new tokens, in place of their times and sources.
         """
         cache = past_key_values if cache is None else cache
@@ -118,10 +118,11 @@ class TimestampForCausalLM(TrlSupport, BackboneWrapper, GenerationMixin):
         self, head_loss: Callable[..., Tensor], logit_bias: LogitBias | None, labels: Tensor, **inputs: Any
     ) -> CausalLMOutput:
         head = self.get_output_embeddings()
-        hidden_states, weight = self.base_model(**inputs)[0], head.weight
+        hidden_states, weights = self.base_model(**inputs)[0], [head.weight]
         if logit_bias is not None:
-            hidden_states, weight = logit_bias.append_columns(hidden_states, weight)
-        return CausalLMOutput(loss=head_loss(hidden_states, weight, head.bias, labels))
+            hidden_states, columns = logit_bias.widen(hidden_states, head.weight)
+            weights.append(columns)
+        return CausalLMOutput(loss=head_loss(hidden_states, weights, head.bias, labels))
 
     def _forward_with_lexicon(
         self, logit_bias: LogitBias, labels: Tensor | None = None, return_dict: bool | None = None, **inputs: Any

@@ -40,12 +40,12 @@ class LogitBias(NamedTuple):
             return logits.scatter_add(-1, index, bias)
         return logits.scatter_add_(-1, index, bias)
 
-    def append_columns(self, hidden_states: Tensor, head_weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Hidden states and a head's weight whose product holds this bias, for a loss that builds no logits."""
+    def widen(self, hidden_states: Tensor, head_weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Wider hidden states, and the columns that the head's weight needs for their product to hold this bias."""
         columns = head_weight.new_zeros(len(head_weight), self.weight.shape[1])
         columns = columns.index_copy(0, self.token_ids.to(head_weight.device), self.weight.to(head_weight))
-        wide_states = torch.cat([hidden_states, self._scaled_features(hidden_states).to(hidden_states)], dim=-1)
-        return wide_states, torch.cat([head_weight, columns], dim=-1)
+        features = self._scaled_features(hidden_states).to(hidden_states)
+        return torch.cat([hidden_states, features], dim=-1), columns
 
 
 class TrainingRates(NamedTuple):

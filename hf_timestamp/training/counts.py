@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from ..modeling.configuration_timestamp import SECOND_US, UNKNOWN_TIME, TimestampConfig
+from ..modeling.configuration_timestamp import UNKNOWN_TIME, TimestampConfig
 from ..modeling.time_lexicon import CountedLexicon, TrainingRates
 from .dated_texts import DatedTexts
 
@@ -43,8 +43,9 @@ class Clock:
 
     def cuts(self, spans: int) -> np.ndarray:
         """The times that cut the clock into equal spans, with both ends."""
-        since_first = np.interp(np.linspace(0, 1, spans + 1), self.readings, self.corners_us - self.corners_us[0])
-        return self.corners_us[0] + since_first.astype(np.int64)
+        first, last = self.corners_us[[0, -1]]
+        since_first = np.interp(np.arange(spans) / spans, self.readings, self.corners_us - first)
+        return np.append(first + since_first.astype(np.int64), last)
 
 
 def _count(texts: DatedTexts, blocks: np.ndarray, shape: tuple[int, int]) -> tuple[sparse.csc_array, np.ndarray]:
@@ -85,13 +86,10 @@ def _log_ratios(
 
 
 def _widths(config: TimestampConfig, clock: Clock) -> list[float]:
-    """Those of the two levels, and one between them.
-
-    None is less than a cycle that was found. The counts would stand in for that cycle, and then stop with the range.
-    """
+    """Those of the two levels, and one between them."""
     coarse, fine = config.lexicon_spans
-    slowest = max(config.found_cycles_seconds, default=0) * SECOND_US / np.ptp(clock.corners_us)
-    return [max(1 / spans, slowest) for spans in (coarse, (coarse * fine) ** 0.5, fine)]
+    finest = config.finest_span_us / np.ptp(clock.corners_us)
+    return [max(1 / spans, finest) for spans in (coarse, (coarse * fine) ** 0.5, fine)]
 
 
 def _should_count(lexicon: CountedLexicon, times: np.ndarray) -> bool:

@@ -1,6 +1,6 @@
 """The sampled softmax: which tokens of the vocabulary stand in for all of it in a training step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..settings import SAMPLED_TOKENS
+from .head_blocks import head_product
 
 GROUP_TOKENS = 256  # examples of about this many tokens in all share one product
 LEFT_OUT = -1e4  # added to the logit of a token that an example did not draw
@@ -46,7 +47,9 @@ class SampledSoftmax:
         return examples, sizes
 
     @torch.no_grad()
-    def draw(self, hidden: Tensor, weight: Tensor, targets: Tensor, scored: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def draw(
+        self, hidden: Tensor, weights: Sequence[Tensor], targets: Tensor, scored: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """The tokens that any example takes, sorted; −log(chance) (examples, tokens); and each target's example."""
         examples, sizes = self._examples(scored)
         # The chances follow the whole predictions of a few tokens, about √length / 2, spread through the example.
@@ -54,13 +57,14 @@ class SampledSoftmax:
         to_the_end = sizes.cumsum(0)[examples] - torch.arange(len(targets), device=targets.device)
         is_probe = to_the_end % stride == stride // 2
         with torch.autocast(hidden.device.type, enabled=False):
-            predictions = (hidden[is_probe].to(weight) @ weight.T).float().softmax(-1)
-        likely = predictions.new_zeros(len(sizes), len(weight)).index_add_(0, examples[is_probe], predictions).sqrt_()
+            predictions = head_product(hidden[is_probe].to(weights[0]), weights).float().softmax(-1)
+        vocab_size = predictions.shape[1]
+        likely = predictions.new_zeros(len(sizes), vocab_size).index_add_(0, examples[is_probe], predictions).sqrt_()
         likely[examples, targets] = 0
         chances = likely.mul_(self.count / likely.sum(-1, keepdim=True).clamp(min=1e-30)).clamp_(max=1)
         chances[examples, targets] = 1
         # One throw for each token serves every example, so their samples mostly coincide.
-        throws = torch.rand(len(weight), generator=torch.Generator().manual_seed(self.seed)).to(weight.device)
+        throws = torch.rand(vocab_size, generator=torch.Generator().manual_seed(self.seed)).to(hidden.device)
         tokens = (throws < chances.amax(0)).nonzero()[:, 0]
         chances = chances[:, tokens]
         return tokens, torch.where(throws[tokens] < chances, -chances.log(), LEFT_OUT), examples

@@ -164,9 +164,9 @@ class TimestampTrainer(_PushingTrainer):
                 seed = hash((self.args.seed, self.state.global_step))
                 sampling = SampledSoftmax(self.sampled_tokens, seed, inputs.get("position_ids"))
 
-            def mean_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
+            def mean_loss(hidden: Tensor, weights: list[Tensor], bias: Tensor | None, labels: Tensor) -> Tensor:
                 count = (labels[:, 1:] != IGNORE_INDEX).sum() if num_items_in_batch is None else num_items_in_batch
-                return head_loss(hidden, weight, bias, labels, sampling) / count
+                return head_loss(hidden, weights, bias, labels, sampling) / count
 
             inputs = {**inputs, "head_loss": mean_loss}
         return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)

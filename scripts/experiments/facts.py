@@ -9,7 +9,7 @@ import pandas as pd
 
 from hf_timestamp import load_corpus
 from hf_timestamp.settings import RunSettings
-from hf_timestamp.training.comparison import Arm, ComparisonConfig, text_tokens, train_arm
+from hf_timestamp.training.comparison import Arm, ComparisonConfig, train_arm
 from hf_timestamp.training.evaluation import score_contexts
 
 from .jobs import Runner, scratch_arguments, spread_table
@@ -47,7 +47,7 @@ def facts_run(data: str, arm: str, seed: int, steps: int) -> dict[str, Any]:
         answers = scores[scores.groupby("context").cumcount() >= given[scores.context]]
         errors[name] = 1 - answers.groupby("context").outcome.min().mean()
         errors[f"{name} loss"] = answers.loss.mean()
-    return errors | {"facts": len(frames["test"]), "tokens": text_tokens(trainer)}
+    return errors | {"facts": len(frames["test"])}
 
 
 def facts_tables(runner: Runner, data: str) -> str:

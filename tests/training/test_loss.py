@@ -1,12 +1,16 @@
 """The loss that builds no logits, and the sampled softmax."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
-from helpers import add_timestamps_with_weights, arguments, close, gap, save_backbone, trainer_for
+from helpers import add_timestamps_with_weights, arguments, close, gap, save_backbone, shake, trainer_for
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_timestamp import TimelineDataset, add_timestamps
+from hf_timestamp.modeling.time_encoding import reset_module
+from hf_timestamp.modeling.time_lexicon import LearnedLexicon
 from hf_timestamp.training import loss, sampled_softmax
 from hf_timestamp.training.evaluation import score_contexts
 from hf_timestamp.training.sampled_softmax import SampledSoftmax
@@ -55,14 +59,14 @@ def test_tiles_give_the_plain_loss_and_gradients(monkeypatch, autocast, toleranc
     logits = torch.nn.functional.linear(*parts)[:, :-1].transpose(1, 2)
     expected = torch.nn.functional.cross_entropy(logits, labels[:, 1:], reduction="sum")
     with torch.autocast("cpu", enabled=autocast):
-        found = loss.head_loss(*parts, labels)
+        found = loss.head_loss(parts[0], parts[1].split([3, 1], dim=1), parts[2], labels)
     close(found, expected, 3 * tolerance)
     close(torch.autograd.grad(found, parts), torch.autograd.grad(expected, parts), tolerance)
 
 
 def test_a_sampled_denominator_is_right_on_average():
     (hidden, weight, bias), labels = head_case()
-    parts = hidden[:1, :2], weight, bias, labels[:1, :2].clamp(min=0)  # one token, whose exp(loss) ∝ the denominator
+    parts = hidden[:1, :2], [weight], bias, labels[:1, :2].clamp(min=0)  # one token, whose exp(loss) ∝ the denominator
     draws = torch.stack([loss.head_loss(*parts, SampledSoftmax(60, seed, None)) for seed in range(200)]).exp()
     assert draws.std() > 0.02 * draws.mean()
     assert draws.mean().item() == pytest.approx(loss.head_loss(*parts).exp().item(), rel=0.02)
@@ -95,3 +99,31 @@ def test_the_commands_sample_only_where_a_plain_head_is_most_of_the_work(corpus,
 def test_sampling_is_refused_where_it_would_be_ignored(convert, corpus, tmp_path):
     with pytest.raises(ValueError, match="sampled_tokens is 50"):
         trainer_for(*convert(family="cohere"), corpus, arguments(tmp_path), sampled_tokens=50)
+
+
+class LargestTensor(TorchDispatchMode):
+    """Notes the size of the largest tensor that is made, other than views."""
+
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not function.is_view:
+            self.size = max(self.size, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("sampling", [None, SampledSoftmax(50, 0, None)])
+@pytest.mark.parametrize("learned", [False, True])
+def test_a_frozen_head_is_neither_copied_nor_given_a_gradient(corpus, tmp_path, sampling, learned):
+    save_backbone("llama", tmp_path, vocab_size=20_000)
+    model, processor = add_timestamps_with_weights(tmp_path, "embedding", corpus=corpus, lexicon_size=200)
+    if learned:  # as in format 1
+        model.time_channel.lexicon = shake(LearnedLexicon(model.config).apply(reset_module))
+    inputs = processor("abcabc", "2005", return_tensors="pt")
+    model.freeze_backbone()
+    with LargestTensor() as largest:
+        output = model(**inputs, labels=inputs["input_ids"], head_loss=partial(loss.head_loss, sampling=sampling))
+        output.loss.backward()
+    assert largest.size < model.get_output_embeddings().weight.numel() / 2
+    assert all(weight.grad.any() for weight in model.time_channel.lexicon.parameters())
