@@ -12,6 +12,8 @@ GENERATORS = ("rotation", "decay", "damped_rotation", "jordan")
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 TIME_UNITS = ("year", "yyyymmdd", "spreadsheet", "s", "ms", "us", "ns")
 
+DTYPES = ("float32", "bfloat16", "float16")
+
 TEXT_PREFIX = "text_prefix"  # on the command line, `ordinal` with the date written
 SAMPLINGS = ("consecutive", "single", "random", "log_uniform")
 FILE_ENCODING = "utf-8"
@@ -50,7 +52,7 @@ PREFIX_FORMATS = ("Written in %Y.", "Written in %B %Y.", "%Y", "%B %Y", "%Y-%m-%
 
 
 def _setting(default: Any, help: str, *, group: str, **metadata: Any) -> Any:
-    """A field of `RunSettings`.
+    """A field of `LoadSettings` or `RunSettings`.
 
     Args:
         default: Its default.
@@ -63,7 +65,29 @@ def _setting(default: Any, help: str, *, group: str, **metadata: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class RunSettings:
+class LoadSettings:
+    """How a command loads a model."""
+
+    dtype: str | None = _setting(
+        None,
+        "the backbone's",
+        group="loading",
+        shown_default="bfloat16 for a frozen one on a GPU that has it; else float32 to train, or as it was saved",
+        choices=DTYPES,
+    )
+    load_in_4bit: bool = _setting(
+        False,
+        "quantise the backbone with bitsandbytes; training then needs --lora",
+        group="loading",
+        action="store_true",
+    )
+    attn_implementation: str | None = _setting(
+        None, "such as eager or flash_attention_2", group="loading", shown_default="sdpa", metavar="NAME"
+    )
+
+
+@dataclass(frozen=True)
+class RunSettings(LoadSettings):
     """The settings of a training run that are not `TrainingArguments`. Each field's help says what it does."""
 
     mode: str = _setting("embedding", "where time enters", group="conversion", choices=(*MODES, TEXT_PREFIX))
@@ -173,6 +197,11 @@ class RunSettings:
     # The names that the user set, even to their defaults. A model that is trained further must agree with those.
     given: Collection[str] = ()
 
+    @property
+    def has_frozen_base(self) -> bool:
+        """Whether the backbone's own weights stay as they are."""
+        return self.lora_rank is not None or self.freeze_backbone
+
     def conversion_arguments(self) -> dict[str, Any]:
         """The arguments of `add_timestamps` that were given, or that differ from its defaults."""
         arguments = {}
@@ -189,6 +218,6 @@ class RunSettings:
         return {setting.name: getattr(self, setting.name) for setting in flag_fields()}
 
 
-def flag_fields() -> list[Field]:
-    """The fields of `RunSettings` that have a flag."""
-    return [setting for setting in fields(RunSettings) if setting.metadata]
+def flag_fields(settings: type[LoadSettings] = RunSettings) -> list[Field]:
+    """The fields of these settings that have a flag."""
+    return [setting for setting in fields(settings) if setting.metadata]

@@ -4,16 +4,25 @@ overhead    the time channel against the bare backbone, in each mode
 training    `train` against a stock Trainer and TRL's SFTTrainer, with peak memory
 losses      the held-out loss that each of our training paths reaches
 interfaces  every function and command, on a small input and on ten times as much
+memory      the peak of `train --lora` against plain PEFT's, with a bfloat16 base and a 4-bit one
 """
 
 import argparse
 import tempfile
 from importlib import import_module
 
-from benchmarks.billion import save_random_billion
+from benchmarks.made_up import save_random_llama
+from benchmarks.memory import BASES
+from benchmarks.timing import in_fresh_process
 from benchmarks.training import SETUPS
 
-PARTS = ("overhead", "training", "losses", "interfaces")
+PARTS = ("overhead", "training", "losses", "interfaces", "memory")
+
+
+def save_billion(tokenizer_name: str, folder: str) -> str:
+    from transformers import AutoTokenizer
+
+    return save_random_llama("1B", AutoTokenizer.from_pretrained(tokenizer_name), folder)
 
 
 def main() -> None:
@@ -35,16 +44,22 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=60, help="losses: the length of each run")
     parser.add_argument("--seeds", type=int, nargs="+", default=[42], help="losses: one run for each")
     parser.add_argument("--events", type=int, default=200, help="interfaces: the size of the small corpus")
+    parser.add_argument("--bases", nargs="+", choices=BASES, default=list(BASES), help="memory: the bases")
+    parser.add_argument("--context-length", type=int, default=512, help="memory: that of the batches")
+    parser.add_argument("--ours-only", action="store_true", help="memory: leave out plain PEFT and the merge")
+    parser.add_argument("--csv", help="also write the last table to this file")
     options = parser.parse_args()
     options.columns = {role: getattr(options, f"{role}_column") for role in ("text", "time", "source")}
     with tempfile.TemporaryDirectory() as folder:
         if options.billion:
-            options.model = save_random_billion(options.model, folder)
+            options.model = in_fresh_process(save_billion, options.model, folder)
         for answer in list(options.compile):
             options.compile = answer == "yes"
             for part in options.parts:
                 found = import_module(f"benchmarks.{part}").table(options)
                 print(f"\n{part}{', compiled' * options.compile}\n{found.to_string()}", flush=True)
+                if options.csv:
+                    found.to_csv(options.csv)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from tiny_configs import VOCABULARY, tiny_model
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hf_timestamp import TimestampConfig
-from hf_timestamp.conversion.backbone_checks import perturbed
+from hf_timestamp.conversion.channel_check import perturbed
 from hf_timestamp.conversion.convert import wrap_backbone
 from hf_timestamp.training.output_folder import read_record, write_record
 

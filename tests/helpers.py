@@ -94,15 +94,17 @@ def posts(rows=240):
     return pd.DataFrame({"body": texts, "created_at": times, "author": rng.choice(["ann", "bo", "cy"], rows)})
 
 
-def launch_two(script, flags):
-    """Runs one of scripts/ in two processes, over gloo on loopback."""
+def launch_two(script, flags, config=None, check=True):
+    """Runs one of scripts/ in two processes, over gloo on loopback. `config` names one of scripts/accelerate/."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    launch = "-m accelerate.commands.launch --multi_gpu --num_processes 2 --num_machines 1 --mixed_precision no"
-    launch += f" --dynamo_backend no --main_process_ip 127.0.0.1 --main_process_port {port}"
-    command = [sys.executable, *launch.split(), ROOT / f"scripts/{script}.py", *flags]
-    subprocess.run(command, env=os.environ | ONE_THREAD | {"PYTHONPATH": str(ROOT / "tests")}, check=True, timeout=300)
+    kind = ["--multi_gpu"] if config is None else ["--config_file", ROOT / f"scripts/accelerate/{config}.yaml"]
+    launch = "--num_processes 2 --num_machines 1 --mixed_precision no --dynamo_backend no"
+    launch += f" --main_process_ip 127.0.0.1 --main_process_port {port}"
+    command = [sys.executable, "-m", "accelerate.commands.launch", *kind, *launch.split()]
+    environment = os.environ | ONE_THREAD | {"PYTHONPATH": str(ROOT / "tests")}
+    return subprocess.run([*command, ROOT / f"scripts/{script}.py", *flags], env=environment, check=check, timeout=300)
 
 
 def us(text):

@@ -13,6 +13,7 @@ from ..analysis.passages import one_line
 from ..data.corpus import MissingColumnError, load_corpus
 from ..modeling.hub import SCORE_TITLES, Scores
 from ..modeling.processing_timestamp import TimestampProcessor
+from ..settings import LoadSettings, flag_fields
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +21,16 @@ logger = logging.getLogger(__name__)
 def given_flags(options: Namespace, *names: str) -> dict[str, Any]:
     """The values of those flags that were given."""
     return {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+
+
+def given_settings(options: Namespace, settings: type[LoadSettings]) -> dict[str, Any]:
+    """The values of those of the settings' flags that were given."""
+    return {field.name: getattr(options, field.name) for field in flag_fields(settings) if field.name in options}
+
+
+def load_settings(options: Namespace) -> LoadSettings:
+    """The flags that say how to load the model."""
+    return LoadSettings(**given_settings(options, LoadSettings))
 
 
 def time_format(options: Namespace) -> dict[str, Any]:

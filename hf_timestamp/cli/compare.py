@@ -8,6 +8,7 @@ from ..analysis.report import comparison_report, comparison_tables
 from ..settings import COMPARE_SEEDS, COMPARE_TRAINING, PREFIX_FORMATS
 from ..training.comparison import ComparisonConfig, ComparisonRuns, compare, comparison_splits, plan_arms
 from ..training.output_folder import RESULTS_FILE, locked, write_record
+from ..training.processes import first_process_first
 from .common import read_corpus
 from .train import read_settings, read_training_arguments
 
@@ -29,7 +30,7 @@ def run(options: Namespace) -> None:
         sources=options.source_column is not None,
     )
     seeds = options.seeds or (COMPARE_SEEDS if options.seed is None else [options.seed])
-    with args.main_process_first(desc="reading"):
+    with first_process_first(args):
         splits = comparison_splits(read_corpus(options), settings, options.validate)
 
     (folder / RUNS_FOLDER).mkdir(parents=True, exist_ok=True)

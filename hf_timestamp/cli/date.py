@@ -13,8 +13,8 @@ from ..analysis.dating import Dating, attribute_text, calibrate_dating, date_tex
 from ..analysis.ngram_counts import count_wording
 from ..conversion.trained_times import unseen_parts
 from ..settings import CALIBRATION_PASSAGES, DATING_TEMPERATURE
-from ..training.checkpoints import best_device, load_checkpoint
-from .common import by_time, plots, print_json, print_table, read_corpus, show_time, time_format
+from ..training.checkpoints import load_for_inference
+from .common import by_time, load_settings, plots, print_json, print_table, read_corpus, show_time, time_format
 
 logger = logging.getLogger(__name__)
 
@@ -90,8 +90,7 @@ def run(options: Namespace) -> None:
     texts |= {name: _read(name, options.encoding) for name in options.file or ()}
     if options.calibrate and (options.data is None or options.temperature is not None):
         raise ValueError("--calibrate measures the temperature on --data. Give that, and no --temperature.")
-    model, processor = load_checkpoint(options.checkpoint or options.model)
-    model.to(best_device())
+    model, processor = load_for_inference(options.checkpoint or options.model, load_settings(options))
     if options.phrase:
         return _phrases(model, processor, options)
 

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from ..training.checkpoints import saved_processor
 from ..training.evaluation import score_checkpoint
-from .common import print_scores, read_corpus
+from .common import load_settings, print_scores, read_corpus
 
 
 def run(options: Namespace) -> None:
@@ -14,6 +14,7 @@ def run(options: Namespace) -> None:
     scores = score_checkpoint(
         name,
         corpus,
+        load_settings(options),
         whole=options.all,
         context_length=options.context_length,
         max_contexts=options.max_eval_contexts,

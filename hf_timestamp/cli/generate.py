@@ -7,8 +7,8 @@ from transformers import TextStreamer, set_seed
 
 from ..modeling.configuration_timestamp import UNKNOWN_TIME
 from ..modeling.time_parsing import format_time
-from ..training.checkpoints import best_device, load_checkpoint
-from .common import time_format
+from ..training.checkpoints import load_for_inference
+from .common import load_settings, time_format
 
 
 def print_continuation(model: Any, processor: Any, inputs: Any, seed: int, temperature: float, **settings: Any) -> None:
@@ -29,10 +29,9 @@ def print_continuation(model: Any, processor: Any, inputs: Any, seed: int, tempe
 
 
 def run(options: Namespace) -> None:
-    model, processor = load_checkpoint(options.checkpoint or options.model)
+    model, processor = load_for_inference(options.checkpoint or options.model, load_settings(options))
     if options.time is None and processor.uses_time:
         raise ValueError("This model uses time. Give --time with a date, or --time unknown.")
-    model.to(best_device())
     for time in options.time or ["unknown"]:
         events = [(options.prompt, time, options.source)]
         if options.reply_time or options.reply_source:

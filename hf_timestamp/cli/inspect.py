@@ -6,10 +6,12 @@ from argparse import Namespace
 from dataclasses import asdict
 
 import pandas as pd
+import torch
 
 from ..analysis.inspection import Inspection, inspect_model
 from ..training.checkpoints import load_any_model
-from .common import plots
+from ..training.loading import inference_options
+from .common import load_settings, plots
 
 SHOWN_PERIODS = 10
 
@@ -31,7 +33,8 @@ def _print(found: Inspection) -> None:
 
 
 def run(options: Namespace) -> None:
-    found = inspect_model(load_any_model(options.checkpoint or options.model))
+    loading = inference_options(load_settings(options), torch.device("cpu"))  # the backbone is never run
+    found = inspect_model(load_any_model(options.checkpoint or options.model, **loading))
     if options.json:
         print(json.dumps({key.rstrip("_"): value for key, value in asdict(found).items() if key != "gate_by_time"}))
     else:

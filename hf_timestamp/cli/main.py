@@ -26,12 +26,14 @@ from ..settings import (
     RECEIPT_DATES,
     TEXT_PREFIX,
     TIME_UNITS,
+    LoadSettings,
+    RunSettings,
     flag_fields,
 )
 
 logger = logging.getLogger(__name__)
 
-SETTING_GROUPS = {"conversion": "time channel", "training": "training", "examples": "examples"}
+SETTING_GROUPS = {"conversion": "time channel", "training": "training", "examples": "examples", "loading": "loading"}
 USUAL_ARMS = [*MODES, TEXT_PREFIX]
 ARMS = USUAL_ARMS + ["default", "default_with_date"] + [f"generator_{name}" for name in GENERATORS]
 
@@ -47,11 +49,16 @@ def _add(group: Any, flag: str, help: str, *, shown_default: Any = None, **optio
     group.add_argument(*dict.fromkeys([f"--{flag}", f"--{flag.replace('-', '_')}"]), help=help, **options)
 
 
-def _add_settings(parser: ArgumentParser, defaults: dict[str, Any], skip: Collection[str] = ()) -> None:
-    """A flag for each field of `RunSettings`, with a command's own `defaults`. One that is not given stays unset."""
+def _add_settings(
+    parser: ArgumentParser,
+    defaults: dict[str, Any],
+    skip: Collection[str] = (),
+    settings: type[LoadSettings] = RunSettings,
+) -> None:
+    """A flag for each field of the `settings`, with a command's own `defaults`. One that is not given stays unset."""
     parser.set_defaults(setting_defaults=defaults)
     groups = {name: parser.add_argument_group(title) for name, title in SETTING_GROUPS.items()}
-    for setting in flag_fields():
+    for setting in flag_fields(settings):
         if setting.name in skip:
             continue
         options = {name: value for name, value in setting.metadata.items() if name != "argument"}
@@ -109,6 +116,7 @@ def _add_checkpoint(parser: ArgumentParser, required: bool = True) -> None:
     group = parser.add_mutually_exclusive_group(required=required)
     group.add_argument("checkpoint", nargs="?", help="a trained model: a folder or a Hub name")
     _add(group, "model", "the same, as a flag")
+    _add_settings(parser, {}, settings=LoadSettings)
 
 
 def _add_output(parser: ArgumentParser) -> None:
@@ -243,6 +251,7 @@ def _push(parser: ArgumentParser) -> None:
     _add(parser, "public", "push to a public repository; it lists the source names", action="store_true")
     _add(parser, "merge", "upload an adapter merged into its base", action="store_true")
     _add(parser, "revision", "the branch", shown_default="main", metavar="NAME")
+    _add_settings(parser, {}, settings=LoadSettings)
 
 
 COMMANDS = {
@@ -289,7 +298,7 @@ def main(argv: list[str] | None = None) -> None:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *place, **more: logger.warning(message)  # without its line of code
             command.run(options)
-    except (ValueError, OSError, FloatingPointError) as error:
+    except (ValueError, OSError, FloatingPointError, ImportError) as error:
         print(f"hf-timestamp: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         raise SystemExit(1) from None
     except KeyboardInterrupt:

@@ -12,8 +12,8 @@ from ..analysis.consensus import consensus_at, track_record
 from ..analysis.passages import one_line
 from ..data.time_arguments import as_dates
 from ..settings import RECEIPT_DATES
-from ..training.checkpoints import best_device, load_checkpoint, saved_processor
-from .common import by_time, plots, print_json, print_table, read_corpus, records, show_time, time_format
+from ..training.checkpoints import load_for_inference, saved_processor
+from .common import by_time, load_settings, plots, print_json, print_table, read_corpus, records, show_time, time_format
 
 SHOWN_SOURCES = 10
 
@@ -88,8 +88,8 @@ def run(options: Namespace) -> None:
     corpus = read_corpus(options, saved_processor(name))
     settings = time_format(options)
     if name is not None:
-        model, processor = load_checkpoint(name)
-        settings |= {"model": model.to(best_device()), "processor": processor}
+        model, processor = load_for_inference(name, load_settings(options))
+        settings |= {"model": model, "processor": processor}
     if options.track_record:
         _track_record(corpus, options, **settings)
     elif options.query is not None:

@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
+from transformers.integrations import is_fsdp_enabled
 
 from ..modeling.configuration_timestamp import (
+    BIAS_GENERATORS,
     EMBEDDING_MODES,
     OPENING_EVENT,
     QUERY_EVENT,
@@ -22,8 +24,10 @@ from ..modeling.configuration_timestamp import (
     TimestampConfig,
 )
 from ..modeling.hooks import LAYER_SHIFT_KEYWORD, OUTPUT_SHIFT_KEYWORD, find_decoder
-from ..modeling.time_lexicon import CountedLexicon
+from ..modeling.placement import input_device
+from ..modeling.time_attention import uses_flash_attention
 from ..modeling.time_rope import ROPE_LAYOUTS, backbone_rope, rope_layer_types
+from .channel_check import check_time_on_device, perturbed
 
 # A shift of the input passes through every layer, so its gradient is noisier and it moves more slowly.
 INPUT_GAIN = 0.3
@@ -37,7 +41,30 @@ def _sample_ids(backbone: Any, count: int) -> Tensor:
     """Ordinary token ids (1, count), away from the special ones at either end of the vocabulary."""
     size = backbone.config.get_text_config().vocab_size
     ids = torch.randint(size // 8, size // 2, (1, count), generator=torch.Generator().manual_seed(0))
-    return ids.to(backbone.device)
+    return ids.to(input_device(backbone))
+
+
+def require_weights_in_every_process() -> None:
+    """Refuses FSDP's way of loading, under which all processes but the first hold empty weights at first."""
+    if is_fsdp_enabled():
+        raise ValueError(
+            "Conversion and the start of training need the real weights in every process. Set "
+            "fsdp_cpu_ram_efficient_loading to false."
+        )
+
+
+@contextmanager
+def runnable_attention(backbone: Any, config: TimestampConfig) -> Iterator[None]:
+    """Plain attention in place of flash attention, while the weights are still on a CPU or wait for an autocast."""
+    asked = backbone.config._attn_implementation
+    is_ready = input_device(backbone).type != "cpu" and backbone.dtype != torch.float32
+    is_refused = config.unordered or config.generator in BIAS_GENERATORS  # the check says why
+    if not uses_flash_attention(backbone.config) or is_ready or is_refused:
+        yield
+        return
+    backbone.config._attn_implementation = "eager"
+    yield
+    config._attn_implementation = asked  # the setter passes it on to the backbone
 
 
 @torch.no_grad()
@@ -82,7 +109,7 @@ def measure_output(backbone: Any, encoding_dim: int) -> tuple[int, float]:
     if not widths or not isinstance(head, torch.nn.Linear):
         return 0, 1.0
     directions = torch.randn(16, head.in_features, generator=torch.Generator().manual_seed(0))
-    spread = head(directions.to(backbone.device, backbone.dtype)).float().std(dim=-1).mean().item()
+    spread = head(directions.to(ids.device, backbone.dtype)).float().std(dim=-1).mean().item()
     return widths[0], OUTPUT_GAIN / spread / encoding_dim**0.5
 
 
@@ -120,7 +147,7 @@ def find_shifted_layers(backbone: Any, width: int) -> list[str]:
 def measure_rope(decoder: Any) -> tuple[int, str | None]:
     """The number of angles and their layout, read from the RoPE at position 1; (0, None) if it cannot be read."""
     num_pairs, layouts = 0, list(ROPE_LAYOUTS)
-    position = torch.ones(1, 1, dtype=torch.int64, device=decoder.device)
+    position = torch.ones(1, 1, dtype=torch.int64, device=input_device(decoder))
     for layer_type in rope_layer_types(decoder):
         rope, theta = backbone_rope(decoder, layer_type, position)
         angles = (rope.angle() if isinstance(rope, Tensor) else torch.atan2(rope[1], rope[0])).flatten()
@@ -130,23 +157,6 @@ def measure_rope(decoder: Any) -> tuple[int, str | None]:
                 layouts.remove(layout)
         num_pairs = max(num_pairs, len(theta))
     return (num_pairs, layouts[0]) if num_pairs and layouts else (0, None)
-
-
-@contextmanager
-def perturbed(module: Any, size: float = 0.05) -> Iterator[None]:
-    """Moves the weights off their zero start, which would hide every fault, and then puts them back."""
-    weights = [] if module is None else [weight.data for weight in module.parameters()]
-    if isinstance(getattr(module, "lexicon", None), CountedLexicon):
-        weights.append(module.lexicon.log_ratios)
-    saved = [weight.clone() for weight in weights]
-    generator = torch.Generator().manual_seed(0)
-    try:
-        for weight in weights:
-            weight += size * torch.randn(weight.shape, generator=generator).to(weight)
-        yield
-    finally:
-        for weight, value in zip(weights, saved, strict=True):
-            weight.copy_(value)
 
 
 def _distance(logits: Tensor, others: Tensor) -> float:
@@ -160,7 +170,7 @@ class ConversionCheck:
 
     @torch.no_grad()
     def __init__(self, backbone: Any, config: TimestampConfig) -> None:
-        device = backbone.device
+        device = input_device(backbone)
         self.ids = _sample_ids(backbone, CHECK_LENGTH)
         span_us = config.range_us if config.range_us > 1 else round(config.generator_seconds[1] * 1e6)
         steps = torch.arange(1, CHECK_LENGTH + 1).clamp(max=CHECK_LENGTH - 1)  # the last token will inherit its time
@@ -169,7 +179,8 @@ class ConversionCheck:
         self.logits = backbone(input_ids=self.ids)[0].float()
         # Of the logits' spread: well above rounding, and well below the effect of a misplaced time.
         spread = self.logits.abs().max() if self.logits.ndim == 2 else self.logits.std()
-        self.rounding = (2e-3 if backbone.dtype == torch.float32 else 0.25) * spread.item()
+        is_exact = backbone.dtype == torch.float32 and not getattr(backbone, "is_quantized", False)
+        self.rounding = (2e-3 if is_exact else 0.25) * spread.item()
         self.tolerance = self.rounding
 
     def _close(self, found: Tensor, expected: Tensor) -> bool:
@@ -179,6 +190,7 @@ class ConversionCheck:
     def run(self, model: Any) -> bool:
         """Refuses a backbone on which the wrapper would be wrong. Returns whether examples can share a row."""
         config = model.config
+        check_time_on_device(model.time_channel, model.device)
         try:
             fault = self._find_fault(model)
         except Exception as error:
@@ -260,13 +272,14 @@ class ConversionCheck:
         return torch.stack(output.logits, dim=1)
 
     def _can_pack(self, model: Any) -> bool:
-        positions = torch.arange(CHECK_LENGTH, device=self.ids.device).repeat(2)[None]
+        # Two rows, since some kernels keep examples apart only in a lone row.
+        positions = torch.arange(CHECK_LENGTH, device=self.ids.device).repeat(2, 2)
 
         def after(neighbour: Tensor) -> Tensor:
-            input_ids = torch.cat([neighbour, self.ids], dim=1)
-            twice = {name: values.repeat(1, 2) for name, values in {"timestamps": self.times, **self.events}.items()}
+            input_ids = torch.cat([neighbour, self.ids], dim=1).repeat(2, 1)
+            twice = {name: values.repeat(2, 2) for name, values in {"timestamps": self.times, **self.events}.items()}
             output = model(input_ids=input_ids, position_ids=positions, use_cache=False, **twice)
-            return output.logits[:, CHECK_LENGTH:]
+            return output.logits[1:, CHECK_LENGTH:]
 
         try:
             packed = after(self.ids + 1)

@@ -8,11 +8,7 @@ from typing import Any
 import datasets
 import numpy as np
 import torch
-from huggingface_hub import metadata_load
 from transformers import AutoConfig, AutoTokenizer
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING
-from transformers.utils import cached_file
-from yaml import YAMLError
 
 from ..data.store import corpus_times, reading_options
 from ..data.time_arguments import parse_cycles
@@ -39,7 +35,10 @@ from .backbone_checks import (
     measure_output,
     measure_rope,
     measure_states,
+    require_weights_in_every_process,
+    runnable_attention,
 )
+from .base_model import choose_task, is_encoder, read_licence
 from .corpus_statistics import (
     calendar_cycles,
     check_sources,
@@ -111,10 +110,11 @@ def add_timestamps(
         time_scales: The shortest and longest gap that it should tell apart, written like `cycles`. By default, the
             corpus's median gap and its range.
         unordered: Each event of a timeline is read alone, and the last one reads all the others.
-        task: "text-generation", "fill-mask", "text-classification" or "feature-extraction". By default, that of the
-            head that the model was saved with.
+        task: "text-generation", "fill-mask", "text-classification" or "feature-extraction". By default, the one
+            that the model was saved for.
         dtype: The backbone's. The time channel is always float32.
-        load_kwargs: Passed to the backbone's `from_pretrained`.
+        load_kwargs: Passed to the backbone's `from_pretrained`, such as `device_map` or `quantization_config`. The
+            conversion checks itself on the device where that puts the model.
 
     Returns:
         The model and its processor.
@@ -156,12 +156,13 @@ def add_timestamps(
         config.quantiles_us = fit_quantiles(times)
     config.generator_seconds = _choose_time_scales(time_scales, times, config)
 
+    require_weights_in_every_process()
     hub = hub_options(load_kwargs)
     if is_converted(name_or_path, **hub):
         raise ValueError(f"{name_or_path} already has a time channel. Load it with AutoModelForCausalLM.")
     backbone_config = AutoConfig.from_pretrained(name_or_path, trust_remote_code=False, **hub)
-    config.task = _choose_task(task, backbone_config, name_or_path)
-    config.base_model_license = _read_licence(name_or_path, **hub)
+    config.task = choose_task(task, backbone_config, name_or_path, **hub)
+    config.base_model_license, config.base_model_license_text = read_licence(name_or_path, **hub)
     is_causal = config.task == "text-generation"
     tokenizer = AutoTokenizer.from_pretrained(
         name_or_path, padding_side="left" if is_causal else "right", clean_up_tokenization_spaces=False, **hub
@@ -171,7 +172,7 @@ def add_timestamps(
         sources=sources,
         uses_time=config.uses_time,
         start_token=start_token,
-        encoder=not is_causal and type(backbone_config) in MODEL_FOR_MASKED_LM_MAPPING,
+        encoder=not is_causal and is_encoder(backbone_config),
         unordered=unordered,
         write_date=config.write_date,
         chat_template=tokenizer.chat_template,
@@ -185,7 +186,8 @@ def add_timestamps(
     config.drift_turns = drift_turns or fit_drift_turns(range_us, config.cycles_seconds)
 
     backbone = MODEL_FOR_TASK[config.task].backbone_class.from_pretrained(name_or_path, dtype=dtype, **load_kwargs)
-    model, processor.can_pack = wrap_backbone(backbone, config, lexicon_size)
+    with runnable_attention(backbone, config):
+        model, processor.can_pack = wrap_backbone(backbone, config, lexicon_size)
     model.processor = processor
     model.origin = WeightsOrigin.record(model, name_or_path, hub)
     set_trained_spans(model, [])
@@ -245,36 +247,6 @@ def _choose_date_format(write_date: bool | str, range_us: int) -> str | None:
             f'write_date is {write_date!r}, which is the same at any time. Give a format, such as "In %Y:".'
         )
     return write_date
-
-
-def _choose_task(task: str | None, backbone_config: Any, name_or_path: str | os.PathLike) -> str:
-    """The task that was asked for, or that of the head with which the backbone was saved."""
-    architecture = (backbone_config.architectures or [""])[0]
-    saved_task = "text-generation"
-    if architecture.endswith("ForMaskedLM"):
-        saved_task = "fill-mask"
-    elif architecture.endswith("ForSequenceClassification"):
-        saved_task = "text-classification"
-    task = task or saved_task
-    require_choice("task", task, tuple(MODEL_FOR_TASK))
-    if task == "text-generation" and saved_task == "fill-mask":
-        raise ValueError(f'{name_or_path} is a masked LM, not a causal one. Use add_timestamps with task="fill-mask".')
-    return task
-
-
-def _read_licence(name_or_path: str | os.PathLike, **hub: Any) -> dict[str, Any]:
-    card = cached_file(
-        name_or_path,
-        "README.md",
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-        **hub,
-    )
-    try:
-        metadata = (card and metadata_load(card)) or {}
-    except (ValueError, YAMLError):  # a broken card is no reason to refuse its model
-        return {}
-    return {name: metadata[name] for name in ("license", "license_name", "license_link") if name in metadata}
 
 
 def wrap_backbone(backbone: Any, config: TimestampConfig, lexicon_size: int = 0) -> tuple[Any, bool]:

@@ -12,7 +12,8 @@ from ..data.splits import FUTURE, HELDOUT, TRAIN, Spans, divide_corpus, in_spans
 from ..data.store import corpus_times
 from ..data.timelines import TimelineDataset
 from ..modeling.configuration_timestamp import UNKNOWN_TIME
-from ..modeling.integrations import active_channel, whole_tensor
+from ..modeling.integrations import active_channel
+from ..modeling.placement import whole_tensor
 from ..modeling.time_parsing import FIRST_US, LAST_US
 
 EVERY_TIME = [[FIRST_US, LAST_US]]

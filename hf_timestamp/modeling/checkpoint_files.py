@@ -17,6 +17,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.utils import cached_file, extract_commit_hash
 
 CARD = "README.md"
+LICENSE = "LICENSE"
 ADAPTER_CONFIG = "adapter_config.json"
 SAFETENSORS = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
 MODEL_WEIGHT_FILES = (*SAFETENSORS, "pytorch_model*.bin")  # of a whole model, ours or a stock one

@@ -153,6 +153,7 @@ class TimestampConfig(TimeConfig):
         text_config: The backbone's own config.
         base_model_name: The backbone's Hub name, if it came from the Hub.
         base_model_license: The licence fields of its card.
+        base_model_license_text: The licence itself, if that card links to a file beside it.
         adapter_base: In an adapter's folder, the `name` and any `subfolder` of the weights under it, with their commit
             as `revision` or their files' `sha256`.
         task: The Hub's name for what the head does.
@@ -190,6 +191,7 @@ class TimestampConfig(TimeConfig):
     text_config: Any = None
     base_model_name: str | None = None
     base_model_license: dict[str, Any] = field(default_factory=dict)
+    base_model_license_text: str | None = None
     adapter_base: dict[str, str] | None = None
     task: str = "text-generation"
     mode: str = "embedding"

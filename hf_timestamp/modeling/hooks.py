@@ -13,9 +13,11 @@ from .time_attention import (
     KEY_BIAS_KEYWORD,
     check_unordered_reach,
     elapsed_us,
+    flash_boundaries,
     require_key_bias,
     unordered_layout,
     use_key_bias,
+    uses_flash_attention,
 )
 from .time_channel import LayerShift, TimeChannel, TimeChannelOutput
 from .time_encoding import check_timestamps
@@ -143,13 +145,18 @@ class _Placement(NamedTuple):
 
     positions: Tensor  # of the new tokens
     starts: Tensor  # True at the first token of each example, for as many tokens as the `TIME_INPUTS` cover
-    decoder_inputs: dict[str, Tensor]  # any `position_ids` and `attention_mask` that the decoder must be given
+    decoder_inputs: dict[str, Any]  # any positions, mask or boundaries that the decoder must be given
 
 
 def _padding_mask(inputs: dict[str, Any]) -> Tensor | None:
     """The attention mask, if it is of the usual kind, with a 0 or a 1 for each token."""
     mask = inputs.get("attention_mask")
     return mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
+
+
+def _may_be_packed(inputs: dict[str, Any]) -> bool:
+    """Whether only the `position_ids` say where the examples start."""
+    return all(inputs.get(name) is None for name in ("attention_mask", CACHE_ARGUMENT, "cu_seq_lens_q"))
 
 
 def _place_tokens(decoder: Any, inputs: dict[str, Any]) -> _Placement:
@@ -166,6 +173,8 @@ def _place_tokens(decoder: Any, inputs: dict[str, Any]) -> _Placement:
         has_rope = decoder.time_channel.config.rope_pairs > 0
         if not has_rope and "position_ids" in inspect.signature(decoder.forward).parameters:
             decoder_inputs["position_ids"] = unpadded.expand(batch_size, length) + _first_position(decoder)
+    elif uses_flash_attention(decoder.config) and positions.ndim == 2 and _may_be_packed(inputs):
+        decoder_inputs = flash_boundaries(positions, batch_size)
     return _Placement(positions, starts=(positions == 0) | (unpadded == 0), decoder_inputs=decoder_inputs)
 
 

@@ -5,6 +5,7 @@ A checkpoint lists its source names and shows its corpus's commonest words, so r
 
 import hashlib
 import json
+import logging
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -12,12 +13,23 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard, ModelCardData
+from huggingface_hub.repocard import REGEX_YAML_BLOCK
 from yaml import YAMLError
 
-from .checkpoint_files import ADAPTER_CONFIG, CARD, MODEL_WEIGHT_FILES, WEIGHT_FILES, checkpoint_files, matching
+from .checkpoint_files import (
+    ADAPTER_CONFIG,
+    CARD,
+    LICENSE,
+    MODEL_WEIGHT_FILES,
+    WEIGHT_FILES,
+    checkpoint_files,
+    matching,
+)
 from .configuration_timestamp import TimestampConfig
 from .integrations import adapter_config_at, card_without_peft_edits, is_blank_peft_card
 from .time_parsing import format_period, format_time
+
+logger = logging.getLogger(__name__)
 
 CARD_TEMPLATE = """\
 ---
@@ -157,6 +169,16 @@ def _score_table(scores: Scores) -> str:
     return markdown_table(["Split", *(SCORE_TITLES[name] for name in names), "Tokens"], rows)
 
 
+def _licence_fields(config: TimestampConfig) -> dict[str, Any]:
+    """The base model's, with a link only to an address or to the copy that goes with the card."""
+    fields = dict(config.base_model_license)
+    if config.base_model_license_text is not None:
+        fields["license_link"] = LICENSE
+    elif "://" not in str(fields.get("license_link")):
+        fields.pop("license_link", None)
+    return fields
+
+
 def _render_card(config: TimestampConfig, name: str, scores: Scores | None = None) -> str:
     is_adapter = config.adapter_base is not None
     relation = "adapter" if is_adapter else "finetune"
@@ -166,7 +188,7 @@ def _render_card(config: TimestampConfig, name: str, scores: Scores | None = Non
         tags=["hf_timestamp", "custom_code"],
         base_model=config.base_model_name,
         base_model_relation=relation if config.base_model_name else None,
-        **config.base_model_license,
+        **_licence_fields(config),
     )
     middle_date = format_time(sum(config.time_range_us) // 2)[:10]
     card = ModelCard.from_template(
@@ -182,7 +204,7 @@ def _render_card(config: TimestampConfig, name: str, scores: Scores | None = Non
 
 
 def write_card(folder: Any, config: TimestampConfig, scores: Scores | None = None, name: str | None = None) -> None:
-    """Writes a folder's README.md, unless it has one that someone has edited.
+    """Writes a folder's README.md, unless it has one that someone has edited, and any licence that it links to.
 
     Args:
         folder: A checkpoint's.
@@ -193,6 +215,8 @@ def write_card(folder: Any, config: TimestampConfig, scores: Scores | None = Non
     path = Path(folder, CARD)
     if is_card_replaceable(path):
         path.write_text(_render_card(config, name or Path(folder).resolve().name, scores), encoding="utf-8")
+    if config.base_model_license_text is not None and not Path(folder, LICENSE).exists():
+        Path(folder, LICENSE).write_text(config.base_model_license_text, encoding="utf-8")
 
 
 def open_repository(api: HfApi, repo_id: str, private: bool | None) -> str:
@@ -230,10 +254,12 @@ def has_local_base(config: TimestampConfig) -> bool:
     return base is not None and (os.path.isabs(base["name"]) or base["name"].startswith("./"))
 
 
-def _files_to_upload(folder: Path, config: TimestampConfig, repo_id: str) -> dict[str, Path | bytes]:
-    files: dict[str, Path | bytes] = {name: folder / name for name in checkpoint_files(folder)}
+def _files_to_upload(folder: Path, config: TimestampConfig, repo_id: str) -> dict[str, Any]:
+    files: dict[str, Any] = {name: folder / name for name in checkpoint_files(folder)}
     card = (folder / CARD).read_text(encoding="utf-8") if (folder / CARD).exists() else _render_card(config, repo_id)
     files[CARD] = _with_repo_name(card, repo_id).encode()
+    if (licence := config.base_model_license_text) is not None:
+        files[LICENSE] = folder / LICENSE if (folder / LICENSE).is_file() else licence.encode()
     if ADAPTER_CONFIG in files:
         files[ADAPTER_CONFIG] = json.dumps(adapter_config_at(folder, repo_id), indent=2).encode()
     return files
@@ -283,7 +309,17 @@ def upload_checkpoint(
     files = _files_to_upload(folder, config, repo_id)
     # Weights of another layout, left from an earlier push, would be loaded in place of these.
     old_weights = matching(api.list_repo_files(repo_id, revision=revision), WEIGHT_FILES)
-    operations: list[Any] = [CommitOperationDelete(name) for name in old_weights if name not in files]
-    operations += [CommitOperationAdd(name, content) for name, content in files.items()]
-    message = commit_message or "Upload the model"
-    return api.create_commit(repo_id, operations, commit_message=message, revision=revision, **commit_options)
+    deletions = [CommitOperationDelete(name) for name in old_weights if name not in files]
+
+    def commit(contents: dict[str, Any]) -> Any:
+        operations: list[Any] = [*deletions, *(CommitOperationAdd(name, content) for name, content in contents.items())]
+        message = commit_message or "Upload the model"
+        return api.create_commit(repo_id, operations, commit_message=message, revision=revision, **commit_options)
+
+    try:
+        return commit(files)
+    except ValueError as error:
+        if "Invalid metadata" not in str(error):  # the client has no class for this error
+            raise
+        logger.warning(f"The Hub refused the card's metadata, so the card goes up without it. {error}")
+        return commit(files | {CARD: REGEX_YAML_BLOCK.sub("", files[CARD].decode(), count=1).encode()})

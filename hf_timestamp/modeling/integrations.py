@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .checkpoint_files import ADAPTER_CONFIG, MODEL_WEIGHT_FILES, WeightsOrigin, find_files, hub_options, locate
+from .placement import plain_view, whole_tensor
 
 CHANNEL_MODULE = "time_channel"
 OWN_BASE = "./base"  # in an adapter's folder, for weights that exist nowhere else
@@ -46,15 +47,20 @@ _CARD_FIELDS = ("base_model", "tags")
 class PeftSupport(PreTrainedModel):
     """Makes any adapter of a model hold its time channel, so that the channel trains and is saved with the adapter."""
 
+    origin: WeightsOrigin | None = None  # of the weights under any adapter
+
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "peft_config":  # PEFT's only word to a model that it has adapted
             add_channel_to_adapters(self, value)
+            _place_offloaded_adapters(self, value)
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
         if name == "peft_config":  # merged or unloaded, so there is no adapter left to save
             self._hf_peft_config_loaded = False
+            if getattr(self, "is_quantized", False):
+                self.origin = None  # quantised weights are not sampled, so a merge would go unnoticed
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         for adapter_config in getattr(self, "peft_config", {}).values():  # PEFT says nothing of a second adapter
@@ -85,6 +91,28 @@ def add_channel_to_adapters(model: Any, adapter_configs: dict[str, Any]) -> None
         if CHANNEL_MODULE not in saved_modules and list(model.time_channel.parameters()):
             config.modules_to_save = [*saved_modules, CHANNEL_MODULE]
             import_module("peft.utils.other").set_additional_trainable_modules(model, config, {}, name)
+
+
+def _place_offloaded_adapters(model: Any, adapter_configs: dict[str, Any]) -> None:
+    """PEFT puts LoRA's weights with their layer's. For an offloaded layer that is on "meta", where they are lost."""
+    for layer in model.modules():
+        hook = getattr(getattr(layer, "base_layer", None), "_hf_hook", None)
+        if hook is None or not hasattr(layer, "lora_A"):
+            continue
+        for name in layer.lora_A:
+            if layer.lora_A[name].weight.is_meta:
+                for factor in (layer.lora_A[name], layer.lora_B[name]):
+                    factor.to_empty(device=hook.execution_device).reset_parameters()
+                layer.reset_lora_parameters(name, adapter_configs[name].init_lora_weights)
+
+
+@contextmanager
+def keeping_placement(model: Any) -> Iterator[None]:
+    """Hides the device map while PEFT loads an adapter, or it would spread the model afresh by a map of its own."""
+    device_map = vars(model).pop("hf_device_map", None)
+    yield
+    if device_map is not None:
+        model.hf_device_map = device_map
 
 
 def active_channel(model: Any) -> Any:
@@ -131,7 +159,8 @@ class _SaveWithBase:
             raise ValueError(f"{folder} holds a whole model, whose config an adapter would replace. Choose another.")
         config = copy.copy(self.model.config)
         config.adapter_base = self._locate_or_save_base(folder)
-        config.architectures = [type(self.model).__name__]
+        model = plain_view(self.model)
+        config.architectures = [type(model).__name__]
 
         adapter_config = copy.copy(self.adapter_config)
         adapter_config.base_model_name_or_path = os.path.abspath(folder)
@@ -139,7 +168,7 @@ class _SaveWithBase:
         fit = {"channel": config.channel_settings(), "base": config.adapter_base}
         auto_mapping = (auto_mapping_dict or {}) | {FIT_KEY: fit}
         type(adapter_config).save_pretrained(adapter_config, folder, auto_mapping_dict=auto_mapping, **kwargs)
-        self.model.save_description(folder, config)
+        model.save_description(folder, config)
 
     def _locate_or_save_base(self, folder: Any) -> dict[str, str]:
         """Where the weights under the adapter are. If they exist only in memory, they are saved beside it."""
@@ -151,7 +180,12 @@ class _SaveWithBase:
             if model.origin.place["name"] == os.path.abspath(own_base):
                 return model.origin.pinned | {"name": OWN_BASE}
             return model.origin.pinned
-        without_adapter = copy.copy(model)
+        if getattr(model, "is_quantized", False):
+            raise ValueError(
+                "The quantised weights under this adapter are saved nowhere. Unload the adapter and save the model, "
+                "or load a saved model before adding an adapter."
+            )
+        without_adapter = plain_view(model)
         without_adapter._hf_peft_config_loaded = False
         weights = _base_weights(model.state_dict())
         PreTrainedModel.save_pretrained(without_adapter, own_base, state_dict=weights, save_original_format=False)
@@ -189,6 +223,16 @@ def _check_fit(model: Any, adapter_config: Any) -> None:
         model.origin.require_unchanged(fit["base"])
 
 
+def _take_quantisation(config: Any, base_config: dict[str, Any]) -> None:
+    """Makes an adapter's config say how its base is stored, and not how that was quantised for training."""
+    is_ours = base_config.get("model_type") == config.model_type
+    stored = [base_config, base_config["text_config"]] if is_ours else [{}, base_config]
+    for part, saved in zip((config, config.text_config), stored, strict=True):
+        vars(part).pop("quantization_config", None)
+        if "quantization_config" in saved:
+            part.quantization_config = saved["quantization_config"]
+
+
 def load_adapter_base(model_class: Any, config: Any, adapter: str | os.PathLike, /, **kwargs: Any) -> Any:
     """The model that goes under an adapter.
 
@@ -209,6 +253,7 @@ def load_adapter_base(model_class: Any, config: Any, adapter: str | os.PathLike,
     options |= {key: base[key] for key in ("revision", "subfolder") if key in base}
 
     base_config, _ = PreTrainedConfig.get_config_dict(name, **hub_options(options))
+    _take_quantisation(config, base_config)
     if base_config.get("model_type") == config.model_type:
         # The sizes differ only where the adapter's channel has grown, and that replaces the base's.
         model = model_class.from_pretrained(name, config=config, ignore_mismatched_sizes=True, **options)
@@ -242,7 +287,8 @@ def load_with_adapter(model_class: Any, config: Any, name: Any, /, **kwargs: Any
     adapter_config = read_adapter_config(location, **hub)
     adapter_config.inference_mode = True
     peft_model = import_module("peft").PeftModel(model, adapter_config, adapter_name)  # it adapts `model` in place
-    report = peft_model.load_adapter(location, adapter_name, **hub)
+    with keeping_placement(model):
+        report = peft_model.load_adapter(location, adapter_name, **hub)
     model._hf_peft_config_loaded = True
     model.loaded_from = locate(location, kwargs)
     return model, report._asdict()
@@ -320,8 +366,3 @@ class _LexiconView:
 
     def get_output_embeddings(self) -> nn.Module:
         return self.head
-
-
-def whole_tensor(tensor: Any) -> Tensor:
-    """The tensor itself, or under FSDP2 all of its shards together."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

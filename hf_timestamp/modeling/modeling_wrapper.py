@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig
 from transformers.dynamic_module_utils import custom_object_save
@@ -13,6 +14,7 @@ from .configuration_timestamp import BIAS_GENERATORS, TimestampConfig
 from .hooks import attach_time_channel, find_decoder
 from .hub import PUSH_OPTIONS, upload_checkpoint, write_card
 from .integrations import PeftSupport, load_with_adapter
+from .placement import input_device, is_sharded, plain_view, show_backbone_placement
 from .processing_timestamp import TimestampProcessor
 from .time_attention import use_key_bias
 from .time_channel import TimeChannel, TimestampPreTrainedModel
@@ -32,7 +34,6 @@ class TimestampWrapper(PeftSupport, TimestampPreTrainedModel):
     _no_split_modules = ["TimeChannel"]
 
     task: ClassVar[str]
-    origin: WeightsOrigin | None = None  # of the weights under any adapter
     loaded_from: dict[str, str] | None = None  # the checkpoint or the adapter
     processor: TimestampProcessor | None = None  # the one that conversion made
 
@@ -54,6 +55,11 @@ class TimestampWrapper(PeftSupport, TimestampPreTrainedModel):
     def time_channel(self) -> TimeChannel:
         """The module that holds every added parameter."""
         return self.base_model.time_channel
+
+    @property
+    def device(self) -> torch.device:
+        """Where the inputs belong, even if the first weights are offloaded."""
+        return input_device(self.base_model)
 
     def freeze_backbone(self) -> Self:
         """Leaves only the time channel trainable, and a classifier's head. Returns the model itself."""
@@ -98,6 +104,8 @@ class TimestampWrapper(PeftSupport, TimestampPreTrainedModel):
 
     def save_pretrained(self, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any) -> None:
         """Saves the weights, the code and a card. The arguments are those of transformers."""
+        if is_sharded(self):
+            return plain_view(self).save_pretrained(save_directory, is_main_process, *args, **kwargs)
         should_push = kwargs.pop("push_to_hub", False)
         if not self.saves_as_adapter and Path(save_directory, ADAPTER_CONFIG).exists():
             raise ValueError(
@@ -159,7 +167,8 @@ class BackboneWrapper(TimestampWrapper):
         attach_time_channel(self.base_model, config)
         self.post_init()
         if is_loaded:
-            self.time_channel.to(self.get_input_embeddings().weight.device)
+            self.time_channel.to(self.device)
+            show_backbone_placement(self)
 
     def _set_backbone(self, backbone: Any) -> None:
         self.language_model = backbone

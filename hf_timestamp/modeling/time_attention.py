@@ -172,6 +172,22 @@ def require_key_bias(decoder: Any) -> None:
         )
 
 
+def uses_flash_attention(config: Any) -> bool:
+    """Whether the attention is any release of flash attention, installed or from the Hub."""
+    return "flash" in (config._attn_implementation or "")
+
+
+def flash_boundaries(position_ids: Tensor, batch_size: int) -> dict[str, Any]:
+    """Keywords that keep packed examples apart in flash attention, which reads `position_ids` only in a lone row."""
+    starts = (position_ids == 0).expand(batch_size, -1).clone()
+    starts[:, 0] = True
+    edges = nn.functional.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=starts.numel()).int()
+    if len(edges) == batch_size + 1:
+        return {}
+    longest = int(edges.diff().max())
+    return {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges, "max_length_q": longest, "max_length_k": longest}
+
+
 def unordered_layout(event_ids: Tensor, starts: Tensor, is_text: Tensor, length: int) -> tuple[Tensor, Tensor]:
     """The unordered context: each event is read alone from position 1, and the query reads them all after the longest.
 
@@ -203,7 +219,9 @@ def unordered_layout(event_ids: Tensor, starts: Tensor, is_text: Tensor, length:
 
 
 def check_unordered_reach(decoder: Any, cache: Any, length: int) -> None:
-    """Refuses a cache or a window that would cut or pad the keys, of which the unordered mask knows nothing."""
+    """Refuses a kernel that takes no mask, and a cache or a window that would cut or pad the keys behind the mask."""
+    if uses_flash_attention(decoder.config):
+        raise ValueError('Flash attention cannot take an unordered model\'s mask. Use attn_implementation="sdpa".')
     if getattr(cache, "is_compileable", False):
         raise ValueError("An unordered model needs the default cache, not a static one.")
     layer_types = getattr(decoder.config, "layer_types", None) or ["sliding_attention"]

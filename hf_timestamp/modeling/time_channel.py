@@ -185,6 +185,7 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
             starts: True at the first token of each example (batch, length).
             elapsed: For a generator, `elapsed_us` of the cached tokens and these.
         """
+        self._require_float32()
         elapsed_angles = key_bias = None
         if self.generator is not None:
             elapsed_angles, key_bias = self.generator(elapsed, length=timestamps.shape[1])
@@ -214,6 +215,16 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
             elapsed_angles=elapsed_angles,
             key_bias=key_bias,
         )
+
+    def _require_float32(self) -> None:
+        """`.to()` leaves the channel as it is, but a trainer can still cast a parameter's `data`."""
+        for weight in (getattr(self.projection, "weight", None), getattr(self.angles, "omega", None)):
+            if weight is not None and weight.dtype in (torch.float16, torch.bfloat16):
+                raise ValueError(
+                    f"The time channel was cast to {weight.dtype}, which rounds its frequencies away. DeepSpeed "
+                    "does that, and is not supported. Under FSDP2, call shard_time_channel(model) first. With TRL and "
+                    "a quantised base, call model.time_channel.float() once the trainer is built."
+                )
 
     def _angles(self, times: Tensor, known: Tensor, added_ramps: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         """The `angles` of each distinct time, and `lambda_minus_one`."""

@@ -69,8 +69,9 @@ def distinct_values(values: Tensor) -> tuple[Tensor, Tensor]:
     """
     if torch.compiler.is_compiling() or values.shape[-1] == 1:
         return values.flatten(), torch.arange(values.numel(), device=values.device).view(values.shape)
-    found, index = torch.unique(values, return_inverse=True)
-    return found, index
+    # Apple's GPUs may cut int64 to int32 here. Any device must be waited for anyway, since n depends on the values.
+    found, index = torch.unique(values.cpu(), return_inverse=True)
+    return found.to(values.device), index.to(values.device)
 
 
 def count_slots(has_time: bool, has_source: bool, config: TimeConfig) -> int:

@@ -12,15 +12,19 @@ import torch
 from huggingface_hub.errors import HFValidationError
 from transformers import AutoConfig, AutoModel, AutoModelForTokenClassification
 
+from ..conversion.channel_check import check_time_on_device
 from ..conversion.convert import is_converted
 from ..modeling import MODEL_FOR_TASK
-from ..modeling.checkpoint_files import CARD
+from ..modeling.checkpoint_files import CARD, checkpoint_files, find_files, hub_options
 from ..modeling.configuration_timestamp import TimestampConfig
 from ..modeling.hub import has_local_base, is_card_replaceable, upload_checkpoint, write_card
-from ..modeling.integrations import load_adapter_base, read_adapter_config
+from ..modeling.integrations import active_channel, keeping_placement, load_adapter_base, read_adapter_config
 from ..modeling.modeling_series import SeriesConfig
 from ..modeling.modeling_timestamp import TimestampForCausalLM
 from ..modeling.processing_timestamp import TimestampProcessor
+from ..modeling.time_attention import uses_flash_attention
+from ..settings import LoadSettings
+from .loading import best_device, inference_options
 from .output_folder import RESULTS_FILE, read_record, saving_to
 
 logger = logging.getLogger(__name__)
@@ -33,23 +37,18 @@ def saved_processor(name_or_path: str | os.PathLike | None) -> TimestampProcesso
     return TimestampProcessor.from_pretrained(name_or_path)
 
 
-def best_device() -> torch.device:
-    """The accelerator if there is one, or the CPU."""
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-
-
-def _require_converted(name_or_path: str | os.PathLike) -> None:
-    if not is_converted(name_or_path):
+def _require_converted(name_or_path: str | os.PathLike, **hub: Any) -> None:
+    if not is_converted(name_or_path, **hub):
         raise ValueError(f"{name_or_path} has no time channel. Make a checkpoint with `hf-timestamp train`.")
 
 
-def load_any_model(name_or_path: str | os.PathLike) -> Any:
-    """A checkpoint, an adapter or a series model, with the head that it was saved with."""
+def load_any_model(name_or_path: str | os.PathLike, **kwargs: Any) -> Any:
+    """A checkpoint, an adapter or a series model, with its own head. `kwargs` are for a language model."""
     config = AutoConfig.from_pretrained(name_or_path, trust_remote_code=False)
     if isinstance(config, SeriesConfig):
         return AutoModel.from_pretrained(name_or_path)
     _require_converted(name_or_path)
-    return MODEL_FOR_TASK.get(config.task, AutoModelForTokenClassification).from_pretrained(name_or_path)
+    return MODEL_FOR_TASK.get(config.task, AutoModelForTokenClassification).from_pretrained(name_or_path, **kwargs)
 
 
 def load_checkpoint(
@@ -62,25 +61,45 @@ def load_checkpoint(
         merge: Whether an adapter is merged into its base. If not, it is ready to train further.
         kwargs: Passed to `from_pretrained`.
     """
-    _require_converted(name_or_path)
-    config = TimestampConfig.from_pretrained(name_or_path)
-    processor = TimestampProcessor.from_pretrained(name_or_path)
+    hub = hub_options(kwargs)
+    _require_converted(name_or_path, **hub)
+    config = TimestampConfig.from_pretrained(name_or_path, **hub)
+    processor = TimestampProcessor.from_pretrained(name_or_path, **hub)
     if config.task != TimestampForCausalLM.task:
         raise ValueError(f"{name_or_path} is a model for {config.task}, and this command needs a causal one.")
     if config.adapter_base is None:
         return TimestampForCausalLM.from_pretrained(name_or_path, **kwargs), processor
     from peft import PeftModel  # it takes a second to import, which only adapters should cost
 
-    base = load_adapter_base(TimestampForCausalLM, config, name_or_path, **kwargs)
-    adapter_config = read_adapter_config(name_or_path)
-    model = PeftModel.from_pretrained(base, name_or_path, config=adapter_config, is_trainable=not merge)
+    base = load_adapter_base(TimestampForCausalLM, config, Path(name_or_path, hub.get("subfolder", "")), **kwargs)
+    adapter_config = read_adapter_config(name_or_path, **hub)
+    with keeping_placement(base):
+        model = PeftModel.from_pretrained(base, name_or_path, config=adapter_config, is_trainable=not merge, **hub)
     if merge:
-        model = model.merge_and_unload().requires_grad_(True)
+        model = model.merge_and_unload()
+        for weight in model.parameters():
+            weight.requires_grad_(weight.is_floating_point())
     return model, processor
 
 
-def _save_merged(adapter: Path, folder: str) -> None:
-    model, processor = load_checkpoint(adapter)
+def load_for_inference(name_or_path: str | os.PathLike, settings: LoadSettings) -> tuple[Any, TimestampProcessor]:
+    """A causal model on the best device, and its processor. An adapter is merged only if that rounds nothing away."""
+    device = best_device()
+    model, processor = load_checkpoint(name_or_path, merge=False, **inference_options(settings, device))
+    if hasattr(model, "peft_config"):
+        is_exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
+        model = model.merge_and_unload() if is_exact else model.get_base_model()
+    if device.type != "cpu":
+        check_time_on_device(active_channel(model), device)
+    if uses_flash_attention(model.config) and model.dtype == torch.float32:
+        raise ValueError("Flash attention needs half precision. Add --dtype bfloat16.")
+    return model.eval(), processor
+
+
+def _save_merged(adapter: Path, folder: Path, **kwargs: Any) -> None:
+    logger.info("Merging the adapter into its base, for the upload.")
+    with torch.random.fork_rng(devices=[]):  # a run must not depend on whether it pushes
+        model, processor = load_checkpoint(adapter, **kwargs)
     with saving_to(folder):
         model.save_pretrained(folder)
         processor.save_pretrained(folder)
@@ -89,8 +108,22 @@ def _save_merged(adapter: Path, folder: str) -> None:
         shutil.copy(adapter / CARD, folder)
 
 
+def copy_for_upload(checkpoint: Path, folder: Path, token: str | None) -> None:
+    """Puts what a push would upload into another folder."""
+    if has_local_base(TimestampConfig.from_pretrained(checkpoint)):
+        return _save_merged(checkpoint, folder, token=token)
+    for name in [*checkpoint_files(checkpoint), *find_files(checkpoint, [CARD])]:
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copy(checkpoint / name, folder / name)
+
+
 def push_checkpoint(
-    folder: str | os.PathLike, repo_id: str, private: bool | None = None, merge: bool = False, **options: Any
+    folder: str | os.PathLike,
+    repo_id: str,
+    private: bool | None = None,
+    merge: bool = False,
+    load_kwargs: dict[str, Any] | None = None,
+    **options: Any,
 ) -> Any:
     """Uploads a folder's weights, code, processor and card, and changes nothing in it.
 
@@ -99,6 +132,7 @@ def push_checkpoint(
         repo_id: The repository, such as "someone/my-model".
         private: Unless this is False, a new repository is private and a public one is refused.
         merge: Uploads an adapter merged into its base. One whose base is a local folder is always merged.
+        load_kwargs: Passed to `from_pretrained` for a merge, such as its `dtype`.
         options: `token`, `revision`, `commit_message`, `commit_description` and `create_pr`.
     """
     if not Path(folder, "config.json").is_file() or not is_converted(folder):
@@ -107,8 +141,7 @@ def push_checkpoint(
     merge = has_local_base(config) or (merge and config.adapter_base is not None)
     with tempfile.TemporaryDirectory() as merged:
         if merge:
-            logger.info("Merging the adapter into its base, for the upload.")
-            _save_merged(Path(folder), merged)
+            _save_merged(Path(folder), Path(merged), token=options.get("token"), **load_kwargs or {})
         try:
             return upload_checkpoint(merged if merge else folder, repo_id, private, **options)
         except Exception as error:  # the HTTP client's errors share no base class across releases of huggingface_hub

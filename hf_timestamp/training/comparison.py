@@ -38,6 +38,7 @@ from .finetune import (
 )
 from .metrics import calibration_error, label_metrics, paired_difference
 from .output_folder import cached_record_path, read_record, write_record
+from .processes import first_process_first
 from .trainer import TimestampTrainer
 
 logger = logging.getLogger(__name__)
@@ -138,12 +139,13 @@ def train_arm(config: ComparisonConfig, arm: Arm, seed: int) -> tuple[TimestampT
     settings = config.settings
     args = copy.copy(config.args)
     args.seed = args.data_seed = seed
-    with args.main_process_first(desc="preparing"):
+    with first_process_first(args):
         set_seed(seed)
         model, processor = convert_causal_model(
             config.model,
             config.splits["train"],
             settings,
+            args,
             mode=arm.mode,
             write_date=arm.date_format or False,
             generator=arm.generator,

@@ -1,7 +1,7 @@
 """The backbone's own response to a written date, from which the shifted layers start."""
 
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,14 +10,33 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..conversion.corpus_statistics import fit_date_format
 from ..modeling.configuration_timestamp import QUERY_EVENT, UNKNOWN_TIME
+from ..modeling.integrations import active_channel
+from ..modeling.placement import assign_whole, is_sharded
 from ..modeling.processing_timestamp import TimestampProcessor
-from ..modeling.time_channel import LAYER_SHIFT_SPANS, LayerShifts
+from ..modeling.time_channel import LAYER_SHIFT_SPANS
 from ..modeling.time_parsing import spell_time
 from .evaluation import evaluating
 
 PROBE_TEXTS = 16
 PROBE_TOKENS = 24
 STARTING_SHARE = 1.4  # a shift of every token alike does best a little above the mean response
+
+
+class Probe(NamedTuple):
+    """What the response is measured on.
+
+    Attributes:
+        texts: The first tokens of a few training texts.
+        times: Those of the training texts, over which the shifts then have a mean of zero.
+    """
+
+    processor: TimestampProcessor
+    texts: list[np.ndarray]
+    times: np.ndarray
+
+
+class _AllNoted(Exception):
+    """Ends a forward pass before the layers that are not shifted."""
 
 
 def _mean_attention_outputs(model: Any, opening: list[int], texts: list[np.ndarray]) -> Tensor:
@@ -30,31 +49,25 @@ def _mean_attention_outputs(model: Any, opening: list[int], texts: list[np.ndarr
 
     def note(attention: Any, args: tuple, output: tuple) -> None:
         means[attention] = output[0][is_read].float().mean(0).cpu()
+        if len(means) == len(attentions) and not is_sharded(model):  # FSDP must see each pass through
+            raise _AllNoted
 
     attentions = [decoder.get_submodule(name) for name in model.config.shifted_layers]
     time_inputs = {"timestamps": torch.full_like(input_ids, UNKNOWN_TIME)}
     if model.config.unordered:
         time_inputs["event_ids"] = torch.full_like(input_ids, QUERY_EVENT)
-    with ExitStack() as hooks, evaluating(model):
+    with ExitStack() as hooks, evaluating(model), suppress(_AllNoted):
         for attention in attentions:
             hooks.enter_context(attention.register_forward_hook(note))
-        decoder(input_ids=input_ids, use_cache=False, **time_inputs)
+        model(input_ids=input_ids, use_cache=False, **time_inputs)
     return torch.stack([means[attention] for attention in attentions])
 
 
 @torch.no_grad()
-def start_layer_shifts(
-    model: Any, shifts: LayerShifts, processor: TimestampProcessor, texts: list[np.ndarray], times: np.ndarray
-) -> None:
-    """Sets each knot to how the layers differ from their usual selves when its date is written before the `texts`.
-
-    Args:
-        model: The one that holds the `shifts`.
-        processor: Its processor.
-        texts: The tokens of a few training texts.
-        times: Those of the training texts, over which the shifts then have a mean of zero.
-    """
-    config = model.config
+def start_layer_shifts(model: Any, probe: Probe) -> None:
+    """Sets each knot to how the layers differ from their usual selves when its date is written before the texts."""
+    processor, texts, times = probe
+    config, shifts = model.config, active_channel(model).layer_shifts
     date_format = fit_date_format(config.range_us)
     outputs = []
     for knot in range(LAYER_SHIFT_SPANS + 1):
@@ -65,5 +78,5 @@ def start_layer_shifts(
     shares = shifts.knot_weights(torch.from_numpy(times).to(shifts.weight.device)).mean(0).cpu()
     response -= (shares @ response)[:, None]
     sizes = response.square().mean(dim=(1, 2)).sqrt().clamp(min=1e-8)
-    shifts.weight.copy_(response / sizes[:, None, None])
-    shifts.log_scale.copy_((STARTING_SHARE * sizes).log())
+    assign_whole(shifts.weight, response / sizes[:, None, None])
+    assign_whole(shifts.log_scale, (STARTING_SHARE * sizes).log())

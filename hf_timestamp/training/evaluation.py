@@ -19,8 +19,8 @@ from ..data.timelines import TimelineDataset
 from ..modeling.configuration_timestamp import IGNORE_INDEX, UNKNOWN_TIME
 from ..modeling.hub import Scores
 from ..modeling.processing_timestamp import Example, TimestampProcessor
-from ..settings import CONTEXT_LENGTH, RunSettings
-from .checkpoints import best_device, load_checkpoint
+from ..settings import CONTEXT_LENGTH, LoadSettings, RunSettings
+from .checkpoints import load_for_inference
 from .loss import has_linear_head, head_scores
 from .output_folder import read_run
 
@@ -52,7 +52,7 @@ def _predictions(model: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
     if has_linear_head(model):
         target_log_p, best_log_p = model(**batch, labels=labels, head_loss=head_scores).loss
     else:
-        log_p = model(**batch).logits.float().log_softmax(-1)
+        log_p = model(**batch).logits.to(labels.device, torch.float32).log_softmax(-1)
         target_log_p = log_p[row, column, labels[row, column + 1]]
         best_log_p = log_p.amax(-1)[row, column]
     return {"row": row, "loss": -target_log_p, "confidence": best_log_p.exp(), "outcome": target_log_p == best_log_p}
@@ -116,8 +116,11 @@ def score_chosen(model: Any, contexts: TimelineDataset, chosen: np.ndarray) -> p
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     rank, processes = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if distributed else (0, 1)
     batches = batches_by_length(chosen, np.diff(contexts.pieces.tokens_before[contexts.starts])[chosen])
-    own = tqdm(batches[rank::processes], desc="Scoring", leave=False, disable=True if rank else None)
-    parts = _score_batches(model, contexts.processor, contexts, own)
+    own = batches[rank::processes]
+    # A sharded model runs only in step with the other processes, so one that is short of a batch runs a spare.
+    spare = batches[-1:] if len(own) < len(batches[::processes]) else []
+    progress = tqdm(own + spare, desc="Scoring", leave=False, disable=True if rank else None)
+    parts = _score_batches(model, contexts.processor, contexts, progress)[: len(own)]
     scores = pd.concat(gather_object(parts) if distributed else parts).sort_values("context", kind="stable")
     return scores.astype({"loss": float, "outcome": float}).reset_index(drop=True)
 
@@ -179,11 +182,17 @@ def evaluate(
 
 
 def score_checkpoint(
-    name: str, corpus: datasets.Dataset, *, whole: bool, context_length: int | None, max_contexts: int | None, seed: int
+    name: str,
+    corpus: datasets.Dataset,
+    loading: LoadSettings,
+    *,
+    whole: bool,
+    context_length: int | None,
+    max_contexts: int | None,
+    seed: int,
 ) -> Scores:
     """Scores the events that a checkpoint cannot have seen. With `whole`, or if there are none, "all" of them."""
-    model, processor = load_checkpoint(name)
-    model.to(best_device())
+    model, processor = load_for_inference(name, loading)
     parts = {"all": corpus}
     if not whole and trained_spans(model):
         unseen = unseen_parts(model, corpus)

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,12 @@ from ..data.store import corpus_times, read_batches
 from ..data.timelines import TimelineDataset
 from ..modeling.configuration_timestamp import TimestampConfig
 from ..modeling.hub import Scores, write_card
-from ..modeling.modeling_timestamp import TimestampForCausalLM
+from ..modeling.integrations import without_peft_wrapper
 from ..modeling.processing_timestamp import TimestampProcessor
 from ..settings import SCORED_TOKENS, SPLIT_FRACTION, TRAINING_DEFAULTS, RunSettings
 from .checkpoints import load_checkpoint
 from .evaluation import evaluate, fit_context_length
+from .loading import training_options
 from .output_folder import (
     RESULTS_FILE,
     RUN_FILE,
@@ -40,6 +42,7 @@ from .output_folder import (
     working_folder,
     write_record,
 )
+from .processes import first_process_first
 from .trainer import TimestampTrainer
 
 logger = logging.getLogger(__name__)
@@ -62,15 +65,27 @@ def training_defaults() -> dict[str, Any]:
 
 
 def convert_causal_model(
-    name: str, corpus: datasets.Dataset, settings: RunSettings, **conversion: Any
+    name: str, corpus: datasets.Dataset, settings: RunSettings, args: TrainingArguments, **conversion: Any
 ) -> tuple[Any, TimestampProcessor]:
     """`add_timestamps` as the commands call it. `conversion` outranks the `settings`."""
-    arguments = settings.conversion_arguments() | conversion
+    arguments = settings.conversion_arguments() | training_options(settings, args) | conversion
     return add_timestamps(name, corpus=corpus, task="text-generation", start_token=True, **arguments)
+
+
+def _other_modalities(model: Any) -> list[torch.nn.Module]:
+    """What stands beside the decoder in a multimodal backbone, such as its vision tower. Text never reaches that."""
+    decoder = model.get_decoder()
+    holder = next(module for module in model.modules() if decoder in module.children())
+    if holder in (model, model.backbone):
+        return []
+    return [module for module in holder.children() if module is not decoder]
 
 
 def choose_trainable(model: Any, settings: RunSettings) -> Any:
     """The model with a LoRA adapter or a frozen backbone, if the settings ask for one."""
+    unused = _other_modalities(without_peft_wrapper(model))
+    for module in unused:
+        module.requires_grad_(False)  # DDP would wait for its gradients
     if settings.freeze_backbone:
         if settings.lora_rank is not None:
             raise ValueError("Give --lora or --freeze-backbone, not both.")
@@ -86,6 +101,8 @@ def choose_trainable(model: Any, settings: RunSettings) -> Any:
     config = LoraConfig(
         task_type="CAUSAL_LM" if model.can_generate() else None,
         target_modules="all-linear",
+        exclude_modules="|".join(rf"{re.escape(name)}\..*" for name, part in model.named_modules() if part in unused)
+        or None,
         modules_to_save=None if model.can_generate() else ["label_head", "label_embedding"],
         r=settings.lora_rank,
         lora_alpha=2 * settings.lora_rank,
@@ -141,7 +158,7 @@ def finetune(
     *,
     resume: bool | str = False,
     overwrite: bool = False,
-) -> tuple[TimestampForCausalLM, TimestampProcessor, Scores]:
+) -> tuple[Any, TimestampProcessor, Scores]:
     """Leaves a checkpoint in `args.output_dir`, and returns the scores of the splits that were kept from it.
 
     Args:
@@ -170,7 +187,7 @@ def finetune(
 
         scores = None
         try:
-            model, scores = _score(trainer, staging, splits, settings)
+            scores = _score(trainer, splits, settings)
         finally:  # a model that cannot be scored is still whole
             if args.should_save:
                 trainer.state.save_to_json(staging / STATE_FILE)
@@ -179,7 +196,7 @@ def finetune(
                 finish_run(folder, run)
         if args.push_to_hub:
             trainer.push_folder(folder, "End of training")
-    return model.eval(), trainer.processing_class, scores
+    return trainer.model.eval(), trainer.processing_class, scores
 
 
 def _prepare(
@@ -187,7 +204,7 @@ def _prepare(
 ) -> tuple[TimestampTrainer, datasets.DatasetDict, dict[str, Any]]:
     """The trainer, the splits, and the settings that tell this run from any other."""
     run = settings.to_dict() | {key: getattr(args, key) for key in _FIXED_ON_RESUME}
-    del run["max_eval_contexts"]  # it changes no weight
+    del run["max_eval_contexts"], run["attn_implementation"]  # they change no weight, beyond rounding
     run["batch_size"] = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
     run |= {"corpus": corpus._fingerprint, "model": Path(name).name}
     if isinstance(resume, str):
@@ -197,9 +214,9 @@ def _prepare(
     if resume:
         check_same_run(Path(str(args.output_dir)), run)
 
-    with args.main_process_first(desc="preparing"):
+    with first_process_first(args):
         set_seed(args.seed)
-        model, processor, splits = _model_and_splits(name, settings, corpus)
+        model, processor, splits = _model_and_splits(name, corpus, settings, args)
         model = choose_trainable(model, settings)
         options = training_context_options(model, settings, args)
         contexts = TimelineDataset(splits["train"], processor, **options)
@@ -213,14 +230,14 @@ def _prepare(
 
 
 def _model_and_splits(
-    name: str, settings: RunSettings, corpus: datasets.Dataset
+    name: str, corpus: datasets.Dataset, settings: RunSettings, args: TrainingArguments
 ) -> tuple[Any, TimestampProcessor, datasets.DatasetDict]:
     """The model, its processor, and splits whose held-out and future events it has never seen."""
     if not is_converted(name):
         splits = _split(corpus, settings, trained_us=[])
-        model, processor = convert_causal_model(name, splits["train"], settings)
+        model, processor = convert_causal_model(name, splits["train"], settings, args)
         return model, processor, splits
-    model, processor = load_checkpoint(name, merge=settings.lora_rank is None, dtype=torch.float32)
+    model, processor = load_checkpoint(name, merge=settings.lora_rank is None, **training_options(settings, args))
     asked = settings.conversion_arguments()
     asked.pop("min_source_count", None)  # it holds for the new sources too
     if asked.get("write_date") is True and model.config.write_date is not None:
@@ -264,20 +281,13 @@ class _RecordRun(TrainerCallback):
             write_record(Path(args.output_dir, f"checkpoint-{state.global_step}", RUN_FILE), self.run)
 
 
-def _score(
-    trainer: TimestampTrainer, saved: Path, splits: datasets.DatasetDict, settings: RunSettings
-) -> tuple[Any, Scores]:
+def _score(trainer: TimestampTrainer, splits: datasets.DatasetDict, settings: RunSettings) -> Scores:
     model, contexts = trainer.model, trainer.train_dataset
-    if trainer.is_fsdp_enabled:  # its processes would have to score the same number of batches
-        trainer.accelerator.wait_for_everyone()
-        model = load_checkpoint(saved)[0].to(trainer.args.device)
-        trainer.accelerator.wait_for_everyone()
     max_contexts = settings.max_eval_contexts
     if max_contexts is None and (settings.heldout_fraction or settings.future_fraction):
         max_contexts = max(SCORED_TOKENS * len(contexts) // contexts.num_tokens, 1)
-    scores = {
+    return {
         name: evaluate(model, contexts.processor, part, settings.context_length, settings.sampling, max_contexts)
         for name, part in splits.items()
         if name != "train" and len(part)
     }
-    return model, scores

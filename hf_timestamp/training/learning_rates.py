@@ -46,3 +46,5 @@ def group_added_weights(optimizer: Any, model: Any, rates: dict[str, float]) -> 
         if part == "lexicon.weight" and isinstance(optimizer.defaults.get("eps"), float):
             group["eps"] = LEARNED_LEXICON_EPSILON
         optimizer.add_param_group(group)
+    # FSDP cannot load the state of an empty group.
+    optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]

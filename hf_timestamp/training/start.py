@@ -7,10 +7,11 @@ import numpy as np
 
 from ..modeling.configuration_timestamp import UNKNOWN_TIME
 from ..modeling.integrations import active_channel
+from ..modeling.placement import whole_tensor
 from ..modeling.processing_timestamp import TimestampProcessor
 from ..modeling.time_lexicon import CountedLexicon
 from .counts import fill_lexicon
-from .date_response import PROBE_TEXTS, PROBE_TOKENS, start_layer_shifts
+from .date_response import PROBE_TEXTS, PROBE_TOKENS, Probe, start_layer_shifts
 from .dated_texts import can_read, read_texts
 
 logger = logging.getLogger(__name__)
@@ -18,9 +19,7 @@ logger = logging.getLogger(__name__)
 CENTRING_TIMES = 10_000
 
 
-def start_time_channel(
-    model: Any, examples: Any, processor: TimestampProcessor | None = None, *, respond: bool = True
-) -> None:
+def start_time_channel(model: Any, examples: Any, processor: TimestampProcessor | None = None) -> None:
     """Fills the lexicon from the corpus's counts, and the shifted layers from the backbone's response to written dates.
 
     `TimestampTrainer` calls it. With another trainer, call it last before training, and `model.eval()` afterwards: in
@@ -30,29 +29,35 @@ def start_time_channel(
         model: A converted model, with or without an adapter. Layers that have been trained stay as they are.
         examples: The training set: a `TimelineDataset`, or indexable examples with `input_ids` and `timestamps`.
         processor: By default, the one that conversion made.
-        respond: Whether to start the shifted layers.
     """
+    if probe := count_texts(model, examples, processor):
+        start_layer_shifts(model, probe)
+
+
+def count_texts(model: Any, examples: Any, processor: TimestampProcessor | None) -> Probe | None:
+    """Fills the lexicon. Returns what the shifted layers should start from, if they should."""
     channel = active_channel(model)
     processor = processor or getattr(examples, "processor", None) or model.processor
     lexicon = channel.lexicon if isinstance(channel.lexicon, CountedLexicon) else None
     shifts = channel.layer_shifts
     # Where the date is written, the backbone responds to it by itself.
-    respond = respond and model.config.write_date is None and processor is not None
-    respond = respond and shifts is not None and not shifts.weight.any()
+    respond = model.config.write_date is None and processor is not None
+    respond = respond and shifts is not None and not whole_tensor(shifts.weight).any()
     if lexicon is None and not respond:
-        return
+        return None
     if not can_read(examples):
         logger.warning("The training set cannot be indexed for its tokens and times, so time starts from nothing.")
-        return
+        return None
 
     texts = read_texts(examples)
     if lexicon is not None and not fill_lexicon(lexicon, texts) and lexicon.num_texts:
         lexicon.requires_grad_(False)  # the old counts may hold these very texts
     times = texts.times[texts.times != UNKNOWN_TIME]
-    if respond and len(times):
-        rows = np.linspace(0, len(examples) - 1, PROBE_TEXTS).astype(int).tolist()
-        openings = [np.ravel(examples[row]["input_ids"])[len(processor.prefix_ids) :][:PROBE_TOKENS] for row in rows]
-        start_layer_shifts(model, shifts, processor, openings, times[:: len(times) // CENTRING_TIMES + 1])
+    if not respond or not len(times):
+        return None
+    rows = np.linspace(0, len(examples) - 1, PROBE_TEXTS).astype(int).tolist()
+    openings = [np.ravel(examples[row]["input_ids"])[len(processor.prefix_ids) :][:PROBE_TOKENS] for row in rows]
+    return Probe(processor, openings, times[:: len(times) // CENTRING_TIMES + 1])
 
 
 def end_training(model: Any) -> None:

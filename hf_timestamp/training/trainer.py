@@ -1,51 +1,36 @@
 """The transformers `Trainer`, with what a time channel needs."""
 
 import logging
-import os
 import re
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import HfApi
 from torch import Tensor
-from transformers import ProgressCallback, Trainer, TrainerCallback, default_data_collator
+from transformers import ProgressCallback, TrainerCallback, default_data_collator
 
+from ..conversion.backbone_checks import require_weights_in_every_process
+from ..conversion.channel_check import check_time_on_device
 from ..conversion.trained_times import set_trained_spans, trained_spans, training_spans
 from ..data.collator import collator_for
 from ..modeling.checkpoint_files import CARD
 from ..modeling.configuration_timestamp import IGNORE_INDEX
-from ..modeling.hub import is_card_replaceable, open_repository, refuse_adapter_over_model
-from ..modeling.integrations import restoring_card
-from ..modeling.time_channel import TimeChannel
+from ..modeling.hub import is_card_replaceable
+from ..modeling.integrations import active_channel, restoring_card
+from ..modeling.placement import is_sharded, whole_tensor
 from ..settings import RunSettings
-from .checkpoints import push_checkpoint
+from .date_response import Probe, start_layer_shifts
 from .learning_rates import group_added_weights, part_rates
 from .loss import has_linear_head, head_loss
 from .output_folder import last_whole_checkpoint, read_record, saving_to
+from .processes import refuse_deepspeed, shard_time_channel
+from .pushing import PushingTrainer
 from .sampled_softmax import SampledSoftmax, default_sampled_tokens
-from .start import end_training, start_time_channel
+from .start import count_texts, end_training
 
 logger = logging.getLogger(__name__)
-
-
-def shard_time_channel(model: Any, **fsdp_options: Any) -> None:
-    """Makes the time channel an FSDP2 unit of its own, in float32. Call it before the rest of the model is sharded.
-
-    Under the model's bfloat16 policy, λ = 0.999 would round to 1.
-
-    Args:
-        model: A converted model.
-        fsdp_options: Passed to `fully_shard`, such as its `mesh`.
-    """
-    # Some builds of torch have no distributed package.
-    from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
-
-    for channel in model.modules():
-        if isinstance(channel, TimeChannel) and not isinstance(channel, FSDPModule):
-            fully_shard(channel, mp_policy=MixedPrecisionPolicy(param_dtype=torch.float32), **fsdp_options)
-            register_fsdp_forward_method(channel, "readings")
 
 
 class _SetEpoch(TrainerCallback):
@@ -56,41 +41,17 @@ class _SetEpoch(TrainerCallback):
         self.dataset.set_epoch(int(state.epoch or 0))
 
 
-class _PushingTrainer(Trainer):
-    """Pushes checkpoints alone. The stock Trainer uploads every file in its folder, and some hold local paths."""
+class _StartShardedLayers(TrainerCallback):
+    """Measures the backbone's response once its shards are on their devices. Before that, it is whole on a CPU."""
 
-    def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
-        self.args.hub_private_repo = self.args.hub_private_repo is not False
-        super().init_hf_repo(*args, **kwargs)
-        if self.is_world_process_zero():  # what a push would refuse is refused before any training
-            api = HfApi(token=self.args.hub_token)
-            origin = self.model.origin
-            open_repository(api, self.hub_model_id, self.args.hub_private_repo)
-            if hasattr(self.model, "peft_config") and origin is not None and "revision" in origin.place:
-                refuse_adapter_over_model(api, self.hub_model_id, self.args.hub_revision)
+    probe: Probe | None = None
 
-    def push_folder(self, folder: str | os.PathLike, commit_message: str | None, **options: Any) -> Any:
-        """`push_checkpoint`, with the repository and the options of the training arguments."""
-        if not self.is_world_process_zero():
-            return None
-        repo_id = self.hub_model_id or self.args.hub_model_id or Path(self.args.output_dir).absolute().name
-        own = {"private": self.args.hub_private_repo, "token": self.args.hub_token, "revision": self.args.hub_revision}
-        options = own | {name: value for name, value in options.items() if value is not None}
-        return push_checkpoint(folder, repo_id, commit_message=commit_message, **options)
-
-    def push_to_hub(self, commit_message: str | None = "End of training", blocking: bool = True, **options: Any) -> Any:
-        self.save_model(_internal_call=True)
-        return self.push_folder(self.args.output_dir, commit_message, **options)
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if self.args.hub_strategy != "end":
-            try:
-                self.push_folder(checkpoint_folder, f"Training in progress, step {self.state.global_step}")
-            except OSError as error:
-                logger.warning(f"Training goes on. {error}")
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+        if self.probe is not None:
+            start_layer_shifts(model, self.probe)
 
 
-class TimestampTrainer(_PushingTrainer):
+class TimestampTrainer(PushingTrainer):
     """Starts the time channel from the corpus and the backbone, and gives each of its parts a learning rate.
 
     That start is `start_time_channel`. The channel has no weight decay, and λ and the gate's balance are logged.
@@ -110,6 +71,7 @@ class TimestampTrainer(_PushingTrainer):
 
     model: Any
     data_collator: Any
+    _sharded_groups: Sequence[tuple[int, list[Tensor]]] = ()
 
     def __init__(
         self,
@@ -122,26 +84,22 @@ class TimestampTrainer(_PushingTrainer):
         super().__init__(*args, **kwargs)
         if self.data_collator is default_data_collator and hasattr(self.processing_class, "can_pack"):
             self.data_collator = collator_for(self.model.config.task, self.processing_class)
-        if self.is_fsdp_enabled:  # the start needs whole weights
-            spans = trained_spans(self.model)
-            self._start()
-            set_trained_spans(self.model, spans)
-        if self.is_fsdp_enabled and self.accelerator.is_fsdp2:
+        self._check_set_up()
+        self._freeze_offloaded()
+        self._sharded_start = _StartShardedLayers()
+        if self.accelerator.is_fsdp2:
+            self.add_callback(self._sharded_start)
             mesh = self.accelerator.torch_device_mesh
             if mesh is not None:
                 mesh = mesh[tuple(self.accelerator.parallelism_config.fsdp_dim_names)]
             shard_time_channel(self.model, mesh=mesh, offload_policy=self.accelerator.state.fsdp_plugin.cpu_offload)
-        if self.args.use_liger_kernel:
-            raise ValueError("Liger's kernels give RoPE angles no gradient. Leave use_liger_kernel off.")
-        if self.args.label_smoothing_factor:
-            raise ValueError("The Trainer's label smoothing would not shift this model's labels. Leave it at 0.")
         if sampled_tokens is None:
             may_sample = self._can_skip_logits() and self.args.device.type == "cpu"
             sampled_tokens = default_sampled_tokens(self.model) if may_sample else 0
         if sampled_tokens < 0 or (sampled_tokens and not self._can_skip_logits()):
             raise ValueError(
                 f"sampled_tokens is {sampled_tokens}. It must not be negative, and it needs a causal model whose "
-                "logits come from one linear layer, without FSDP or DeepSpeed."
+                "logits come from one linear layer, without FSDP or offloading."
             )
         self.time_learning_rate = time_learning_rate
         self.angle_learning_rate = angle_learning_rate
@@ -149,9 +107,33 @@ class TimestampTrainer(_PushingTrainer):
         if hasattr(self.train_dataset, "set_epoch"):
             self.add_callback(_SetEpoch(self.train_dataset))
 
+    def _check_set_up(self) -> None:
+        """Refuses what would train wrongly without a word."""
+        refuse_deepspeed(self.is_deepspeed_enabled)
+        require_weights_in_every_process()
+        if self.args.use_liger_kernel:
+            raise ValueError("Liger's kernels give RoPE angles no gradient. Leave use_liger_kernel off.")
+        if self.args.label_smoothing_factor:
+            raise ValueError("The Trainer's label smoothing would not shift this model's labels. Leave it at 0.")
+        channel = active_channel(self.model)
+        if any(weight.is_meta for weight in channel.parameters()):
+            raise ValueError(
+                "The time channel is offloaded, so it cannot be trained. Give it a device in `device_map`."
+            )
+        if self.args.device.type != "cpu" and not is_sharded(channel):
+            check_time_on_device(channel, self.args.device)
+
+    def _freeze_offloaded(self) -> None:
+        offloaded = [weight for weight in self.model.parameters() if weight.requires_grad and weight.is_meta]
+        for weight in offloaded:
+            weight.requires_grad_(False)
+        if offloaded:
+            count = sum(weight.numel() for weight in offloaded)
+            logger.warning(f"{count:,} weights are offloaded, so they stay as they are. LoRA can train their layers.")
+
     def _can_skip_logits(self) -> bool:
         """Whether the loss can be taken from the hidden states, with no logits built."""
-        spread = self.is_fsdp_enabled or self.is_deepspeed_enabled or self.is_model_parallel or self.args.n_gpu > 1
+        spread = self.is_fsdp_enabled or self.is_model_parallel or self.args.n_gpu > 1
         own_loss = self.compute_loss_func or getattr(self.model.config.get_text_config(), "output_router_logits", False)
         return has_linear_head(self.model) and not spread and not own_loss
 
@@ -177,12 +159,28 @@ class TimestampTrainer(_PushingTrainer):
         optimizer = super().create_optimizer(model)
         rates = part_rates(self.time_learning_rate, self.angle_learning_rate)
         group_added_weights(optimizer, self.model if model is None else model, rates)
+        self._sharded_groups = [
+            (number, list(group["params"]))
+            for number, group in enumerate(optimizer.param_groups)
+            if all(hasattr(weight, "to_local") for weight in group["params"])
+        ]
         return optimizer
 
-    def _start(self, respond: bool = True) -> None:
-        processor = self.processing_class if hasattr(self.processing_class, "can_pack") else self.model.processor
-        if self.train_dataset is not None:
-            start_time_channel(self.model, self.train_dataset, processor, respond=respond)
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        # Accelerate has just matched the optimiser's weights to FSDP2's by address. The channel was sharded before
+        # that, and all its empty shards, such as λ's in every process but the first, have one address.
+        for number, weights in self._sharded_groups:
+            self.optimizer.param_groups[number]["params"] = weights
+        return super().create_scheduler(*args, **kwargs)
+
+    def _start(self, is_resumed: bool) -> None:
+        processor = self.processing_class if hasattr(self.processing_class, "can_pack") else None
+        probe = None if self.train_dataset is None else count_texts(self.model, self.train_dataset, processor)
+        if self.accelerator.is_fsdp2:
+            self._sharded_start.probe = None if is_resumed else probe
+        elif probe is not None and not is_resumed:
+            with self.accelerator.autocast():
+                start_layer_shifts(self.model, probe)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
@@ -195,8 +193,7 @@ class TimestampTrainer(_PushingTrainer):
                     "weights do not fit. Resume with the corpus and the settings of its own run."
                 )
             spans += saved.get("trained_spans_us") or []
-        if not self.is_fsdp_enabled:
-            self._start(respond=not resume_from_checkpoint)
+        self._start(is_resumed=bool(resume_from_checkpoint))
         set_trained_spans(self.model, spans)
         try:
             output = super().train(resume_from_checkpoint, *args, **kwargs)
@@ -223,13 +220,21 @@ class TimestampTrainer(_PushingTrainer):
         return loss
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        shards = (weight.to_local() if hasattr(weight, "to_local") else weight for weight in self.model.parameters())
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        shards = (weight.to_local() if hasattr(weight, "to_local") else weight for weight in trained)
         num_faulty = torch.tensor(sum(not shard.isfinite().all() for shard in shards), device=self.args.device)
         if self.is_fsdp_enabled:
             num_faulty = self.accelerator.reduce(num_faulty)
         if num_faulty:
             self._stop(f"The weights are not finite after step {self.state.global_step}")
-        super().save_model(output_dir, _internal_call)
+        if self.accelerator.is_fsdp2:  # with a sharded state dict, the stock Trainer would save no model at all
+            state_dict = self.accelerator.get_state_dict(self.model)
+            if self.args.should_save:
+                self._save(output_dir, state_dict=state_dict)
+            if self.args.push_to_hub and not _internal_call:
+                self.push_to_hub("Model save")
+        else:
+            super().save_model(output_dir, _internal_call)
 
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         card = Path(output_dir or str(self.args.output_dir), CARD)
@@ -255,6 +260,9 @@ class TimestampTrainer(_PushingTrainer):
             unclipped.append("bank")
         pattern = re.compile(rf"time_channel.*\.({'|'.join(unclipped)})\.")
         clipped = [weight for name, weight in model.named_parameters() if not pattern.search(name)]
+        if self.is_fsdp_enabled:  # given only some of the parameters, Accelerate would unscale them twice
+            self.accelerator.unscale_gradients()
+            return whole_tensor(torch.nn.utils.clip_grad_norm_(clipped, self.args.max_grad_norm))
         return self.accelerator.clip_grad_norm_(clipped, self.args.max_grad_norm)
 
     def _stop(self, problem: str) -> None:

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_timestamp import TimelineDataset, add_timestamps, load_corpus
 from hf_timestamp.modeling.configuration_timestamp import MODES
-from hf_timestamp.training.checkpoints import best_device
+from hf_timestamp.training.loading import best_device
 
 from .timing import in_turn, now
 

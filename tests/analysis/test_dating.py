@@ -203,6 +203,6 @@ def test_the_checkpoint_s_own_counts_place_a_word_of_one_year(backbone):
     table = posts(600)
     corpus = load_corpus(table.assign(body=table.body + np.where(table.created_at.dt.year == 2003, "QJKVWZ", "")))
     model, processor = add_timestamps(backbone(), corpus=corpus, cycles=[])
-    start_time_channel(model, TimelineDataset(corpus, processor), respond=False)
+    start_time_channel(model, TimelineDataset(corpus, processor))
     dating = date_text(model, processor, "abQJKVWZca")
     assert dating.best.year == 2003 and dating.high - dating.low < pd.Timedelta(days=2 * 365)

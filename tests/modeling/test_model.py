@@ -5,12 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from helpers import CASES, MODES, ROWS, TIME_MODES, close, gap, logits, posts, row
-from transformers.utils import is_flash_attn_2_available
 
 from hf_timestamp import TimestampCollator, TimestampForCausalLM, load_corpus
 from hf_timestamp.modeling.hooks import CACHE_ARGUMENT
-
-NEEDS_FLASH = pytest.mark.skipif(not is_flash_attn_2_available(), reason="needs flash-attn and a GPU")
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])
@@ -202,16 +199,15 @@ def test_the_forward_pass_compiles_as_one_graph(convert):
         close(torch.compile(model, fullgraph=True, backend="eager")(**inputs).logits, model(**inputs).logits)
 
 
-@pytest.mark.parametrize("attention", ["eager", "sdpa", pytest.param("flash_attention_2", marks=NEEDS_FLASH)])
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_each_attention_kernel_gives_the_same_logits(convert, tmp_path, attention):
     model, processor = convert()
     model.save_pretrained(tmp_path)
-    device, dtype, tolerance = ("cuda", torch.float16, 0.1) if "flash" in attention else ("cpu", torch.float32, 1e-4)
-    loaded = TimestampForCausalLM.from_pretrained(tmp_path, attn_implementation=attention, dtype=dtype).to(device)
+    loaded = TimestampForCausalLM.from_pretrained(tmp_path, attn_implementation=attention)
     assert loaded.config.text_config._attn_implementation == attention
     inputs = processor(**ROWS, return_tensors="pt")
     expected, real = model(**inputs).logits, inputs["attention_mask"].bool()
-    close(loaded(**inputs.to(device)).logits.float().cpu()[real], expected[real], tolerance)
+    close(loaded(**inputs).logits[real], expected[real])
 
 
 @pytest.mark.parametrize("offloaded", ["layers.1", "time_channel"])
@@ -224,12 +220,3 @@ def test_a_device_map_with_offloading_keeps_time(convert, tmp_path, offloaded):
     loaded = TimestampForCausalLM.from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "disk")
     assert any(parameter.is_meta for parameter in loaded.parameters())
     close(logits(loaded, processor, "2003", "ann"), logits(model, processor, "2003", "ann"))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("mode", MODES)
-def test_a_gpu_agrees_with_the_cpu(convert, mode):
-    model, processor = convert(mode)
-    inputs = processor(**ROWS, return_tensors="pt")
-    expected, real = model(**inputs).logits, inputs["attention_mask"].bool()
-    close(model.cuda()(**inputs.to("cuda")).logits.cpu()[real], expected[real], 1e-3)

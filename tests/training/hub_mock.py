@@ -10,6 +10,8 @@ from urllib.parse import unquote, urlparse
 class Hub(ThreadingHTTPServer):
     """`files` maps a repository to its files' bytes. A commit to a repository named "forbidden" is refused.
 
+    A repository named "secret" is served only with a token, and a card with the licence "nonsense" is refused.
+
     `branches` holds those of (repository, branch) for all but main, and `commits` those of each commit ever served.
     """
 
@@ -48,7 +50,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, (repo, action, revision, name) = self.server, self.route()
-        if repo not in hub.files:
+        if repo not in hub.files or (repo.endswith("secret") and "Authorization" not in self.headers):
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
         if (files := hub.at(repo, revision)) is None:
             return self.reply({}, 404, X_Error_Code="RevisionNotFound")
@@ -73,6 +75,8 @@ class Handler(BaseHTTPRequestHandler):
             hub.files.setdefault(repo, {})
             hub.private.setdefault(repo, bool(request.get("private")) or request.get("visibility") == "private")
             answer = {"url": f"{hub.address}/{repo}"}
+        elif self.path == "/api/validate-yaml" and "license: nonsense" in json.loads(body)["content"]:
+            return self.reply({"errors": [{"message": "No such licence"}]}, 400)
         elif action == "branch":
             hub.branches.setdefault((repo, revision), dict(hub.files[repo]))
         elif action == "preupload":

@@ -1,10 +1,14 @@
 """Run by test_distributed.py in two processes: trains under DDP and under FSDP2, and says what each really was."""
 
 import sys
+import time
+from datetime import timedelta
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from accelerate import FullyShardedDataParallelPlugin, PartialState
+from accelerate.utils import gather_object
 from accelerate.utils.fsdp_utils import fsdp2_prepare_model
 from helpers import add_timestamps_with_weights, posts
 from torch.distributed.device_mesh import init_device_mesh
@@ -12,6 +16,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from transformers import TrainingArguments
 
 from hf_timestamp import TimelineDataset, TimestampCollator, TimestampTrainer, load_corpus, shard_time_channel
+from hf_timestamp.training.processes import first_process_first
 
 
 def start(backbone):
@@ -59,9 +64,24 @@ def sharded(backbone, dtype):
     return fsdp2_prepare_model(accelerator, model), processor, contexts
 
 
+def prepare_slowly(folder):
+    """Whether each process finds what the first made, which took longer than the processes' usual timeout."""
+    args = TrainingArguments(folder, use_cpu=True)
+    torch.distributed.barrier()
+    torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=0.5))
+    with first_process_first(args):
+        if args.process_index == 0:
+            time.sleep(2)
+            Path(folder, "cache").touch()
+        found = Path(folder, "cache").exists()
+    torch.distributed.distributed_c10d._set_pg_timeout(timedelta(minutes=5))
+    return gather_object([found])
+
+
 if __name__ == "__main__":
     backbone, folder = sys.argv[1:]
     results = {"ddp": with_trainer(backbone, folder, 2), "processes": torch.distributed.get_world_size()}
+    results["prepared"] = prepare_slowly(folder)
     rank = PartialState().process_index
     model, *rest = sharded(backbone, torch.float32)
     results["fsdp2"] = by_hand(model, *rest, rank, 2)

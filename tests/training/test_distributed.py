@@ -23,6 +23,10 @@ def test_fsdp2_matches_one_process(results, backbone):
     close(results["fsdp2"], by_hand(*start(backbone())))
 
 
+def test_the_others_wait_as_long_as_the_first_process_prepares(results):
+    assert results["prepared"] == [True, True]
+
+
 def test_time_stays_float32_under_a_bfloat16_policy(results):
     assert results["dtypes"] == {"angles": torch.float32, "head": torch.bfloat16}
 

@@ -201,3 +201,51 @@ def test_series_models_push_their_weights_and_code(pushed, tmp_path, name):
         (tmp_path / file).write_bytes(content)
     close(*(AutoModel.from_pretrained(folder).state_dict() for folder in (tmp_path, pushed.folder / name)), 0)
     assert (tmp_path / "modeling_series.py").exists()
+
+
+UNDER_WAY = """
+import os, pathlib, threading
+from hf_timestamp import TimestampTrainer
+from hf_timestamp.cli.main import main
+from hf_timestamp.training import pushing
+from hf_timestamp.training.checkpoints import load_checkpoint
+
+has_trained, steps = threading.Event(), []
+upload, step = pushing.upload_checkpoint, TimestampTrainer.training_step
+
+def upload_late(folder, **options):
+    assert has_trained.wait(60) and not pathlib.Path("odd/checkpoint-1").exists()
+    upload(folder, **options)
+    steps.append(options["commit_message"])
+    raise RuntimeError("The line went dead")
+
+def note_step(trainer, *args, **kwargs):
+    if trainer.state.global_step == 4:
+        has_trained.set()
+    return step(trainer, *args, **kwargs)
+
+pushing.upload_checkpoint, TimestampTrainer.training_step = upload_late, note_step
+flags = "--data posts.csv --context-length 32 --max-steps 5 --save-steps 1 --push_to_hub"
+main(["train", "--model", "someone/odd-base", "--output-dir", "odd", *flags.split()])
+assert steps[0].endswith("step 1") and not any(message[-1] in "234" for message in steps)
+
+main(["push", "adapter", "someone/adapter-secret"])
+main(["push", "full", "someone/full-secret"])
+token = os.environ.pop("HF_TOKEN")
+for name in ("adapter", "full"):
+    load_checkpoint(f"someone/{name}-secret", token=token)
+"""
+
+
+def test_a_slow_or_refused_push_neither_holds_up_nor_ends_a_run_and_a_token_opens_it(pushed):
+    card = b"---\nlicense: nonsense\nlicense_link: LICENSE\n---\n"
+    pushed.hub.files["someone/odd-base"] = pushed.hub.files["someone/base"] | {"README.md": card, "LICENSE": b"Terms"}
+    log = pushed.run(UNDER_WAY, home="author")
+    assert "The push of step 1 failed, and training goes on" in log and "No such licence" in log
+    files = pushed.hub.files["someone/odd"]
+    assert files["model.safetensors"] == (pushed.folder / "odd/model.safetensors").read_bytes()
+    assert files["LICENSE"] == b"Terms"
+    assert (
+        files["README.md"].lstrip().startswith(b"# A language model")
+        and b"| Its licence | nonsense" in files["README.md"]
+    )

@@ -25,7 +25,7 @@ from hf_timestamp.modeling.integrations import active_channel
 def started(folder, frame, **options):
     corpus = load_corpus(frame)
     model, processor = add_timestamps(folder, corpus=corpus, cycles=options.pop("cycles", []), **options)
-    start_time_channel(model, TimelineDataset(corpus, processor, 32), respond=False)
+    start_time_channel(model, TimelineDataset(corpus, processor, 32))
     return model, processor
 
 

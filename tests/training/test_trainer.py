@@ -79,6 +79,19 @@ def test_clipping_leaves_out_the_parts_whose_gradients_are_on_another_scale(
     assert clipped.norm().item() == pytest.approx(0.5, rel=1e-3)
 
 
+def test_fp16_gradients_are_unscaled_once_under_fsdp2(convert, corpus, tmp_path, monkeypatch):
+    model, processor = convert(corpus=corpus)
+    trainer = trainer_for(model, processor, corpus, arguments(tmp_path, max_grad_norm=1e9))
+    accelerator, scaler = trainer.accelerator, torch.amp.GradScaler("cpu", init_scale=8.0)
+    accelerator.prepare(trainer.create_optimizer())
+    scaler.scale(sum(weight.sum() for weight in model.parameters())).backward()
+    trainer.is_fsdp_enabled, accelerator.native_amp, accelerator.scaler = True, True, scaler
+    for name, value in {"distributed_type": "FSDP", "is_fsdp2": True, "mixed_precision": "fp16"}.items():
+        monkeypatch.setattr(type(accelerator), name, value)
+    trainer._clip_grad_norm(model)
+    assert all((weight.grad == 1).all() for weight in model.parameters())
+
+
 def test_gradient_accumulation_changes_nothing(convert, corpus, tmp_path):
     losses = []
     for size, steps in ((8, 1), (2, 4)):
