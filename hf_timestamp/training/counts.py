@@ -136,5 +136,7 @@ def fill_lexicon(lexicon: CountedLexicon, texts: DatedTexts) -> bool:
     is_crowded = block_texts >= max(CROWDED_SHARE * is_dated.sum(), CROWDED_TEXTS)
     own = np.where(is_crowded[:, None], counts.clip(max=1), counts)
     unseen = _log_ratios(counts, np.abs(block_places[:, None] - block_places), widths, left_out=own)
+    # Counts that were always at hand would stand in for the layers, which alone can learn a fact that changes.
+    unseen[(np.arange(num_blocks) % 2 == 0) & ~is_crowded] = 0
     lexicon.training_rates = TrainingRates(torch.from_numpy(edges_us), torch.from_numpy(unseen).float())
     return True

@@ -98,11 +98,11 @@ def choose_trainable(model: Any, settings: RunSettings) -> Any:
         return model
     from peft import LoraConfig, get_peft_model  # it takes a second to import, which only adapters should cost
 
+    unused_patterns = [rf"{re.escape(name)}\..*" for name, module in model.named_modules() if module in unused]
     config = LoraConfig(
         task_type="CAUSAL_LM" if model.can_generate() else None,
         target_modules="all-linear",
-        exclude_modules="|".join(rf"{re.escape(name)}\..*" for name, part in model.named_modules() if part in unused)
-        or None,
+        exclude_modules="|".join(unused_patterns) or None,
         modules_to_save=None if model.can_generate() else ["label_head", "label_embedding"],
         r=settings.lora_rank,
         lora_alpha=2 * settings.lora_rank,

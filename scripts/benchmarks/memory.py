@@ -55,7 +55,7 @@ def _plain(options: Namespace, base: str, ours: dict[str, Any]) -> float:
         loading["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, **form)
     model = AutoModelForCausalLM.from_pretrained(options.model, **loading)
     if ours["checkpointing"]:
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", r=16)).train()
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], fused=True)
     for batch in ours["batches"]:
