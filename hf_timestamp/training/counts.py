@@ -15,6 +15,7 @@ MIN_TEXTS = 5  # a token that fewer texts used is never kept, since a checkpoint
 REPEAT_POWER = 0.7  # a text that uses a token n times counts for n to this power
 PRIOR_COUNT = 1.5
 BLOCKS_A_SPAN = 4  # of the fine level
+BLOCKS_AT_ONCE = 32  # all of them together would take 400 MB
 CLOCK_QUANTILES = 129
 # A block with this share of the texts, and this many, is no single document. Dates by the year give such blocks.
 CROWDED_SHARE = 0.02
@@ -134,9 +135,11 @@ def fill_lexicon(lexicon: CountedLexicon, texts: DatedTexts) -> bool:
 
     # A text that saw its own counts would teach the model to trust them too far. A crowded block gives up one use.
     is_crowded = block_texts >= max(CROWDED_SHARE * is_dated.sum(), CROWDED_TEXTS)
-    own = np.where(is_crowded[:, None], counts.clip(max=1), counts)
-    unseen = _log_ratios(counts, np.abs(block_places[:, None] - block_places), widths, left_out=own)
+    unseen = np.empty((num_blocks, len(config.lexicon_spans), len(tokens)), dtype=np.float32)
+    for part in np.split(np.arange(num_blocks), range(BLOCKS_AT_ONCE, num_blocks, BLOCKS_AT_ONCE)):
+        own = np.where(is_crowded[part, None], counts[part].clip(max=1), counts[part])
+        unseen[part] = _log_ratios(counts, np.abs(block_places[part, None] - block_places), widths, left_out=own)
     # Counts that were always at hand would stand in for the layers, which alone can learn a fact that changes.
     unseen[(np.arange(num_blocks) % 2 == 0) & ~is_crowded] = 0
-    lexicon.training_rates = TrainingRates(torch.from_numpy(edges_us), torch.from_numpy(unseen).float())
+    lexicon.training_rates = TrainingRates(torch.from_numpy(edges_us), torch.from_numpy(unseen))
     return True
