@@ -52,7 +52,7 @@ class TrainingRates(NamedTuple):
     """What a training text reads in place of a lexicon's table, which has counted that very text."""
 
     edges_us: Tensor  # between the blocks of time (blocks − 1,)
-    log_ratios: Tensor  # from the counts of the other blocks, or zero (blocks, levels, tokens)
+    log_ratios: Tensor  # from the counts of the other blocks (blocks, levels, tokens)
 
 
 class CountedLexicon(nn.Module):

@@ -139,7 +139,5 @@ def fill_lexicon(lexicon: CountedLexicon, texts: DatedTexts) -> bool:
     for part in np.split(np.arange(num_blocks), range(BLOCKS_AT_ONCE, num_blocks, BLOCKS_AT_ONCE)):
         own = np.where(is_crowded[part, None], counts[part].clip(max=1), counts[part])
         unseen[part] = _log_ratios(counts, np.abs(block_places[part, None] - block_places), widths, left_out=own)
-    # Counts that were always at hand would stand in for the layers, which alone can learn a fact that changes.
-    unseen[(np.arange(num_blocks) % 2 == 0) & ~is_crowded] = 0
     lexicon.training_rates = TrainingRates(torch.from_numpy(edges_us), torch.from_numpy(unseen))
     return True

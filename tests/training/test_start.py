@@ -66,13 +66,7 @@ def test_a_training_text_does_not_see_its_own_counts(backbone):
     times = frame.created_at[[10, 50, 120, 190, 230]].astype(str)
     assert min(lexicon_bias(model.eval(), processor, time, "Q") for time in times) > 0.5
     in_training = [lexicon_bias(model.train(), processor, time, "Q") for time in times]
-    assert max(in_training) <= 0 and min(in_training) < 0
-
-
-def test_about_half_of_the_training_texts_read_no_counts(backbone):
-    model, processor = started(backbone(), posts())
-    biases = np.array([lexicon_bias(model.train(), processor, str(time), "a") for time in posts().created_at])
-    assert 0.35 < np.mean(biases == 0) < 0.65
+    assert max(in_training) < 0
 
 
 def test_with_dates_by_the_year_a_text_sees_the_others_of_its_year(backbone):
