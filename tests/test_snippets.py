@@ -10,16 +10,16 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import pytest
-from benchmarks import billion, interfaces, losses, training
+from benchmarks import interfaces, losses, made_up, memory, timing, training
 from experiments import backtest, dating, facts, forecast, habits, jobs, receipt, text, trust, uneven
-from helpers import CHAT_TEMPLATE, ROOT, SIZES, launch_two, posts, save_backbone, save_encoder
+from helpers import CHAT_TEMPLATE, ROOT, launch_two, posts, save_backbone, save_encoder
 from transformers import AutoTokenizer
 
 from hf_timestamp.cli.main import main
 from hf_timestamp.training import checkpoints
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("model_cards/*.md"))]
-CAUSAL = ("EleutherAI/pythia-14m", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
+CAUSAL = ("EleutherAI/pythia-14m", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-8B")
 SHORT = "--max-steps 2 --context-length 32 --max-eval-contexts 4 --per-device-train-batch-size 2".split()
 
 QUICK = "--compile no --seconds 0 --repeats 1 --steps 1 --events 150 --tokens 8 --batch-size 2 --seeds 0".split()
@@ -119,10 +119,11 @@ def workplace(stand_ins, tmp_path, monkeypatch):
     monkeypatch.setattr(backtest, "WINDOW", "2 years")
     monkeypatch.setattr(receipt, "QUESTIONS", 4)
     monkeypatch.setattr(uneven, "THIN_BEFORE", "2005")
-    monkeypatch.setattr(billion, "BILLION", SIZES | {"intermediate_size": 8})
+    for sizes in (made_up.LLAMAS, made_up.VOCABULARIES):
+        monkeypatch.setitem(sizes, "1B", sizes["tiny"])
     monkeypatch.setattr(interfaces, "TOKENS", 32)
     monkeypatch.setattr(training, "CONTEXT", 32)
-    for module in (interfaces, losses, training):
+    for module in (interfaces, losses, memory, timing, training):
         monkeypatch.setattr(module, "in_fresh_process", lambda function, *args: function(*args))
     for name in ("fit_forecaster", "fit_trust"):
         monkeypatch.setattr(hf_timestamp, name, partial(getattr(hf_timestamp, name), steps=2), raising=False)
@@ -142,6 +143,8 @@ def run_command(words, monkeypatch, capfd):
         return
     if words[:2] == ["python", "-c"]:
         exec(words[2])
+        return
+    if words[:2] == ["python", "scripts/gpu_checks.py"]:  # test_gpu_checks.py covers it
         return
     if words[0] == "hf-timestamp":
         command = words[1]
