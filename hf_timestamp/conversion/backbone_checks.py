@@ -24,7 +24,7 @@ from ..modeling.configuration_timestamp import (
     TimestampConfig,
 )
 from ..modeling.hooks import LAYER_SHIFT_KEYWORD, OUTPUT_SHIFT_KEYWORD, find_decoder
-from ..modeling.placement import input_device
+from ..modeling.placement import has_full_precision, input_device
 from ..modeling.time_attention import uses_flash_attention
 from ..modeling.time_rope import ROPE_LAYOUTS, backbone_rope, rope_layer_types
 from .channel_check import check_time_on_device, perturbed
@@ -179,8 +179,7 @@ class ConversionCheck:
         self.logits = backbone(input_ids=self.ids)[0].float()
         # Of the logits' spread: well above rounding, and well below the effect of a misplaced time.
         spread = self.logits.abs().max() if self.logits.ndim == 2 else self.logits.std()
-        is_exact = backbone.dtype == torch.float32 and not getattr(backbone, "is_quantized", False)
-        self.rounding = (2e-3 if is_exact else 0.25) * spread.item()
+        self.rounding = (2e-3 if has_full_precision(backbone) else 0.25) * spread.item()
         self.tolerance = self.rounding
 
     def _close(self, found: Tensor, expected: Tensor) -> bool:

@@ -223,9 +223,8 @@ def _check_fit(model: Any, adapter_config: Any) -> None:
         model.origin.require_unchanged(fit["base"])
 
 
-def _take_quantisation(config: Any, base_config: dict[str, Any]) -> None:
+def _take_quantisation(config: Any, base_config: dict[str, Any], is_ours: bool) -> None:
     """Makes an adapter's config say how its base is stored, and not how that was quantised for training."""
-    is_ours = base_config.get("model_type") == config.model_type
     stored = [base_config, base_config["text_config"]] if is_ours else [{}, base_config]
     for part, saved in zip((config, config.text_config), stored, strict=True):
         vars(part).pop("quantization_config", None)
@@ -253,8 +252,9 @@ def load_adapter_base(model_class: Any, config: Any, adapter: str | os.PathLike,
     options |= {key: base[key] for key in ("revision", "subfolder") if key in base}
 
     base_config, _ = PreTrainedConfig.get_config_dict(name, **hub_options(options))
-    _take_quantisation(config, base_config)
-    if base_config.get("model_type") == config.model_type:
+    is_ours = base_config.get("model_type") == config.model_type
+    _take_quantisation(config, base_config, is_ours)
+    if is_ours:
         # The sizes differ only where the adapter's channel has grown, and that replaces the base's.
         model = model_class.from_pretrained(name, config=config, ignore_mismatched_sizes=True, **options)
     else:

@@ -38,6 +38,11 @@ def show_backbone_placement(model: Any) -> None:
         model.hf_device_map = devices
 
 
+def has_full_precision(model: Any) -> bool:
+    """Whether the backbone's weights are float32, and not quantised."""
+    return model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
+
+
 def is_sharded(module: nn.Module) -> bool:
     """Whether FSDP2 has made this module a unit. Some builds of torch lack the package that has its class."""
     return hasattr(type(module), "reshard")

@@ -21,6 +21,7 @@ from ..modeling.hub import has_local_base, is_card_replaceable, upload_checkpoin
 from ..modeling.integrations import active_channel, keeping_placement, load_adapter_base, read_adapter_config
 from ..modeling.modeling_series import SeriesConfig
 from ..modeling.modeling_timestamp import TimestampForCausalLM
+from ..modeling.placement import has_full_precision
 from ..modeling.processing_timestamp import TimestampProcessor
 from ..modeling.time_attention import uses_flash_attention
 from ..settings import LoadSettings
@@ -87,8 +88,7 @@ def load_for_inference(name_or_path: str | os.PathLike, settings: LoadSettings) 
     device = best_device()
     model, processor = load_checkpoint(name_or_path, merge=False, **inference_options(settings, device))
     if hasattr(model, "peft_config"):
-        is_exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
-        model = model.merge_and_unload() if is_exact else model.get_base_model()
+        model = model.merge_and_unload() if has_full_precision(model) else model.get_base_model()
     if device.type != "cpu":
         check_time_on_device(active_channel(model), device)
     if uses_flash_attention(model.config) and model.dtype == torch.float32:

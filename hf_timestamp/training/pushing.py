@@ -2,7 +2,8 @@
 
 import logging
 import os
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,6 +21,11 @@ class PushingTrainer(Trainer):
     """The stock Trainer uploads every file in its folder, and some hold local paths."""
 
     _upload: Future | None = None
+
+    @cached_property
+    def _uploader(self) -> ThreadPoolExecutor:
+        """One thread, so that the uploads keep their order."""
+        return ThreadPoolExecutor(1)
 
     def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
         self.args.hub_private_repo = self.args.hub_private_repo is not False
@@ -64,13 +70,10 @@ class PushingTrainer(Trainer):
             copy.cleanup()
             logger.warning(f"Step {self.state.global_step} is not pushed, and training goes on. {error}")
             return
-        pool = ThreadPoolExecutor(1)
-        self._upload = pool.submit(self._upload_copy, copy, self.state.global_step, self._upload)
-        pool.shutdown(wait=False)
+        self._upload = self._uploader.submit(self._upload_copy, copy, self.state.global_step)
 
-    def _upload_copy(self, copy: TemporaryDirectory, step: int, earlier: Future | None) -> None:
+    def _upload_copy(self, copy: TemporaryDirectory, step: int) -> None:
         with copy as folder:
-            wait([earlier] if earlier else [])
             try:
                 upload_checkpoint(folder, commit_message=f"Training in progress, step {step}", **self._destination())
             except Exception as error:  # no failure of a push is worth the run
