@@ -34,7 +34,7 @@ from .series import forecast as forecast
 from .series import source_weights as source_weights
 from .training.checkpoints import push_checkpoint as push_checkpoint
 from .training.evaluation import evaluate as evaluate
-from .training.processes import shard_time_channel as shard_time_channel
+from .training.sharding import shard_time_channel as shard_time_channel
 from .training.start import start_time_channel as start_time_channel
 from .training.trainer import TimestampTrainer as TimestampTrainer
 

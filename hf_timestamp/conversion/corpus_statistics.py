@@ -3,13 +3,13 @@
 import logging
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from datasets.fingerprint import Hasher
 
 from ..data.outliers import usual_range, without_outliers
 from ..data.store import corpus_times, encode_column
@@ -124,11 +124,15 @@ def fit_drift_turns(range_us: int, cycles_seconds: Sequence[float]) -> float:
     return min([TimestampConfig.drift_turns, *limits])
 
 
-@lru_cache(maxsize=1)
-def _find_periods_once(times: bytes, signals: bytes, limit: int) -> list[float]:
+_periods_by_digest: dict[str, list[float]] = {}
+
+
+def _find_periods_once(times: np.ndarray, signals: np.ndarray, limit: int) -> list[float]:
     """Every arm and seed of a comparison asks the same."""
-    times_us = np.frombuffer(times, dtype=np.int64)
-    return find_periods(times_us, np.frombuffer(signals).reshape(len(times_us), -1), limit)
+    digest = Hasher.hash((times, signals, limit))
+    if digest not in _periods_by_digest:
+        _periods_by_digest[digest] = find_periods(times, signals, limit)
+    return _periods_by_digest[digest]
 
 
 def search_cycles(
@@ -146,7 +150,7 @@ def search_cycles(
         return period
 
     limit = min(encoding_dim // 4 - len(calendar), MAX_FOUND_CYCLES)
-    periods = _find_periods_once(times.tobytes(), signals.astype(float).tobytes(), limit)
+    periods = _find_periods_once(times, signals, limit)
     found = list(dict.fromkeys(map(snapped, periods)))
     logger.info(f"Period search: {', '.join(map(format_period, found)) or 'no cycle found'}.")
     return found

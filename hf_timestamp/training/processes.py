@@ -1,4 +1,4 @@
-"""Training in several processes: who waits for whom, and what FSDP2 needs."""
+"""Training in several processes: who waits for whom, and which kinds are supported."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +8,6 @@ from typing import Any
 import torch
 from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
-
-from ..modeling.placement import is_sharded
-from ..modeling.time_channel import TimeChannel
 
 PREPARING_TIMEOUT = timedelta(days=2)
 
@@ -47,21 +44,3 @@ def first_process_first(args: TrainingArguments) -> Iterator[None]:
             torch.distributed.barrier(group)
     torch.distributed.barrier(group)
     torch.distributed.destroy_process_group(group)
-
-
-def shard_time_channel(model: Any, **fsdp_options: Any) -> None:
-    """Makes the time channel an FSDP2 unit of its own, in float32. Call it before the rest of the model is sharded.
-
-    Under the model's bfloat16 policy, λ = 0.999 would round to 1.
-
-    Args:
-        model: A converted model.
-        fsdp_options: Passed to `fully_shard`, such as its `mesh`.
-    """
-    # Some builds of torch have no distributed package.
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
-
-    for channel in model.modules():
-        if isinstance(channel, TimeChannel) and not is_sharded(channel):
-            fully_shard(channel, mp_policy=MixedPrecisionPolicy(param_dtype=torch.float32), **fsdp_options)
-            register_fsdp_forward_method(channel, "readings")

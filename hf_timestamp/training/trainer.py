@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -21,13 +20,14 @@ from ..modeling.hub import is_card_replaceable
 from ..modeling.integrations import active_channel, restoring_card
 from ..modeling.placement import is_sharded, whole_tensor
 from ..settings import RunSettings
-from .date_response import Probe, start_layer_shifts
 from .learning_rates import group_added_weights, part_rates
 from .loss import has_linear_head, head_loss
+from .memory import release_freed_memory
 from .output_folder import last_whole_checkpoint, read_record, saving_to
-from .processes import refuse_deepspeed, shard_time_channel
+from .processes import refuse_deepspeed
 from .pushing import PushingTrainer
 from .sampled_softmax import SampledSoftmax, default_sampled_tokens
+from .sharding import ShardingTrainer
 from .start import count_texts, end_training
 
 logger = logging.getLogger(__name__)
@@ -41,17 +41,7 @@ class _SetEpoch(TrainerCallback):
         self.dataset.set_epoch(int(state.epoch or 0))
 
 
-class _StartShardedLayers(TrainerCallback):
-    """Measures the backbone's response once its shards are on their devices. Before that, it is whole on a CPU."""
-
-    probe: Probe | None = None
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
-        if self.probe is not None:
-            start_layer_shifts(model, self.probe)
-
-
-class TimestampTrainer(PushingTrainer):
+class TimestampTrainer(PushingTrainer, ShardingTrainer):
     """Starts the time channel from the corpus and the backbone, and gives each of its parts a learning rate.
 
     That start is `start_time_channel`. The channel has no weight decay, and λ and the gate's balance are logged.
@@ -71,7 +61,6 @@ class TimestampTrainer(PushingTrainer):
 
     model: Any
     data_collator: Any
-    _sharded_groups: Sequence[tuple[int, list[Tensor]]] = ()
 
     def __init__(
         self,
@@ -86,13 +75,7 @@ class TimestampTrainer(PushingTrainer):
             self.data_collator = collator_for(self.model.config.task, self.processing_class)
         self._check_set_up()
         self._freeze_offloaded()
-        self._sharded_start = _StartShardedLayers()
-        if self.accelerator.is_fsdp2:
-            self.add_callback(self._sharded_start)
-            mesh = self.accelerator.torch_device_mesh
-            if mesh is not None:
-                mesh = mesh[tuple(self.accelerator.parallelism_config.fsdp_dim_names)]
-            shard_time_channel(self.model, mesh=mesh, offload_policy=self.accelerator.state.fsdp_plugin.cpu_offload)
+        self._shard_channel()
         if sampled_tokens is None:
             may_sample = self._can_skip_logits() and self.args.device.type == "cpu"
             sampled_tokens = default_sampled_tokens(self.model) if may_sample else 0
@@ -159,28 +142,14 @@ class TimestampTrainer(PushingTrainer):
         optimizer = super().create_optimizer(model)
         rates = part_rates(self.time_learning_rate, self.angle_learning_rate)
         group_added_weights(optimizer, self.model if model is None else model, rates)
-        self._sharded_groups = [
-            (number, list(group["params"]))
-            for number, group in enumerate(optimizer.param_groups)
-            if all(hasattr(weight, "to_local") for weight in group["params"])
-        ]
+        self._note_sharded_groups(optimizer)
         return optimizer
-
-    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
-        # Accelerate has just matched the optimiser's weights to FSDP2's by address. The channel was sharded before
-        # that, and all its empty shards, such as λ's in every process but the first, have one address.
-        for number, weights in self._sharded_groups:
-            self.optimizer.param_groups[number]["params"] = weights
-        return super().create_scheduler(*args, **kwargs)
 
     def _start(self, is_resumed: bool) -> None:
         processor = self.processing_class if hasattr(self.processing_class, "can_pack") else None
         probe = None if self.train_dataset is None else count_texts(self.model, self.train_dataset, processor)
-        if self.accelerator.is_fsdp2:
-            self._sharded_start.probe = None if is_resumed else probe
-        elif probe is not None and not is_resumed:
-            with self.accelerator.autocast():
-                start_layer_shifts(self.model, probe)
+        release_freed_memory()
+        self._start_layers(None if is_resumed else probe)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
@@ -227,14 +196,7 @@ class TimestampTrainer(PushingTrainer):
             num_faulty = self.accelerator.reduce(num_faulty)
         if num_faulty:
             self._stop(f"The weights are not finite after step {self.state.global_step}")
-        if self.accelerator.is_fsdp2:  # with a sharded state dict, the stock Trainer would save no model at all
-            state_dict = self.accelerator.get_state_dict(self.model)
-            if self.args.should_save:
-                self._save(output_dir, state_dict=state_dict)
-            if self.args.push_to_hub and not _internal_call:
-                self.push_to_hub("Model save")
-        else:
-            super().save_model(output_dir, _internal_call)
+        super().save_model(output_dir, _internal_call)
 
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         card = Path(output_dir or str(self.args.output_dir), CARD)

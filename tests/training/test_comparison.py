@@ -100,7 +100,7 @@ def test_a_comparison_reports_every_arm_and_control(flags, tmp_path, capsys):
 def test_the_default_arm_is_what_train_does_and_texts_are_also_scored_alone(flags, tmp_path, monkeypatch):
     searches, find_periods = [], corpus_statistics.find_periods
     monkeypatch.setattr(corpus_statistics, "find_periods", lambda *args: searches.append(1) or find_periods(*args))
-    corpus_statistics._find_periods_once.cache_clear()
+    corpus_statistics._periods_by_digest.clear()
     words = "--arms ordinal default default_with_date --seeds 0 --prefix-formats %Y --mode both --keep-models"
     main(["compare", *flags(tmp_path, f"{words} --learning-rate 1e-2")])
     found = results(tmp_path)
