@@ -106,7 +106,7 @@ class CountedLexicon(nn.Module):
 
     def _rows(self, times: Tensor) -> tuple[Tensor, Tensor]:
         """Few rows of log-ratios (rows, tokens), and their shares in each level at each time (n, levels, rows)."""
-        if self.training and self.training_rates is not None:
+        if self.training and self.training_rates is not None and self.num_texts:
             edges_us, log_ratios = self.training_rates
             blocks, index = torch.bucketize(times.cpu(), edges_us, right=True).unique(return_inverse=True)
             rows = log_ratios[blocks].to(self.log_ratios)

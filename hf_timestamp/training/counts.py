@@ -1,15 +1,19 @@
 """The lexicon's table: how much more often than usual the training texts used each token at each time."""
 
+import logging
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import sparse
 
 from ..modeling.configuration_timestamp import UNKNOWN_TIME, TimestampConfig
 from ..modeling.time_lexicon import CountedLexicon, TrainingRates
 from .dated_texts import DatedTexts
+
+logger = logging.getLogger(__name__)
 
 MIN_TEXTS = 5  # a token that fewer texts used is never kept, since a checkpoint is published
 REPEAT_POWER = 0.7  # a text that uses a token n times counts for n to this power
@@ -20,6 +24,10 @@ CLOCK_QUANTILES = 129
 # A block with this share of the texts, and this many, is no single document. Dates by the year give such blocks.
 CROWDED_SHARE = 0.02
 CROWDED_TEXTS = 100
+# A corpus restates facts if this share of its texts also stand in another block, and they are this many different ones.
+RESTATED_SHARE = 0.5
+RESTATED_TEXTS = 100
+MEMORISING_EPOCHS = 2  # in a longer run, the layers can learn such facts by heart
 
 
 @dataclass(frozen=True)
@@ -49,16 +57,36 @@ class Clock:
         return np.append(first + since_first.astype(np.int64), last)
 
 
-def _count(texts: DatedTexts, blocks: np.ndarray, shape: tuple[int, int]) -> tuple[sparse.csc_array, np.ndarray]:
-    """The counts (blocks, vocabulary), and how many texts used each token. A text whose block is −1 is left out."""
+class _Counts(NamedTuple):
+    by_block: sparse.csc_array  # (blocks, vocabulary)
+    token_texts: np.ndarray  # how many texts used each token
+    signatures: np.ndarray  # a hash of each text's pairs of neighbouring tokens
+
+
+def _count(texts: DatedTexts, blocks: np.ndarray, shape: tuple[int, int]) -> _Counts:
+    """One pass over the texts. A text whose block is −1 is left out."""
     counts = sparse.csr_array(shape)  # in float64, so that the table is the same on any number of threads
-    num_texts = np.zeros(shape[1], dtype=np.int64)
+    token_texts = np.zeros(shape[1], dtype=np.int64)
+    signatures = np.zeros(len(blocks), dtype=np.uint64)
     for numbers, ids in texts.read():
+        previous = np.where(np.diff(numbers, prepend=-1) == 0, np.roll(ids, 1), 0).astype(np.int64)
+        np.add.at(signatures, numbers, pd.util.hash_array(previous * shape[1] + ids))
         pairs, repeats = np.unique((numbers * shape[1] + ids)[blocks[numbers] >= 0], return_counts=True)
         numbers, ids = np.divmod(pairs, shape[1])
         counts += sparse.csr_array((repeats**REPEAT_POWER, (blocks[numbers], ids)), shape)
-        num_texts += np.bincount(ids, minlength=shape[1])
-    return counts.tocsc(), num_texts
+        token_texts += np.bincount(ids, minlength=shape[1])
+    return _Counts(counts.tocsc(), token_texts, signatures)
+
+
+def _restates_facts(signatures: np.ndarray, blocks: np.ndarray) -> bool:
+    """Whether most texts are many different statements, each made again at other times.
+
+    The other blocks' counts then hold a text's own answer. They are right often enough that the layers would not learn
+    which statement each answer belongs to. A few statements need no telling apart, so there the counts do help.
+    """
+    statements = pd.Series(blocks).groupby(signatures).agg(["min", "max", "size"])
+    restated = statements["size"][statements["min"] < statements["max"]]
+    return len(restated) >= RESTATED_TEXTS and restated.sum() > RESTATED_SHARE * len(blocks)
 
 
 def _log_ratios(
@@ -104,8 +132,12 @@ def _should_count(lexicon: CountedLexicon, times: np.ndarray) -> bool:
 
 
 @torch.no_grad()
-def fill_lexicon(lexicon: CountedLexicon, texts: DatedTexts) -> bool:
-    """Counts the texts into the lexicon, unless it holds the counts of a wider corpus. Returns whether it did."""
+def fill_lexicon(lexicon: CountedLexicon, texts: DatedTexts, epochs: float) -> bool:
+    """Counts the texts into the lexicon, and returns whether it did.
+
+    It does not if the lexicon holds the counts of a wider corpus, or if the texts restate facts and the run has
+    `epochs` enough to learn them.
+    """
     config = lexicon.config
     is_dated = texts.times != UNKNOWN_TIME
     times = texts.times.clip(*config.time_range_us)
@@ -118,7 +150,10 @@ def fill_lexicon(lexicon: CountedLexicon, texts: DatedTexts) -> bool:
     block_texts = np.bincount(blocks[is_dated], minlength=num_blocks)
     block_places = np.bincount(blocks[is_dated], clock.read(times[is_dated]), num_blocks) / block_texts.clip(min=1)
 
-    all_counts, token_texts = _count(texts, blocks, (num_blocks, config.get_text_config().vocab_size))
+    all_counts, token_texts, signatures = _count(texts, blocks, (num_blocks, config.get_text_config().vocab_size))
+    if epochs > MEMORISING_EPOCHS and _restates_facts(signatures[is_dated], blocks[is_dated]):
+        logger.info("Most texts recur at other times, so the layers learn them, and their words are not counted.")
+        return False
     token_texts[token_texts < MIN_TEXTS] = 0  # so that neither the choice of tokens nor their order shows them
     tokens = np.sort(np.argsort(-token_texts, kind="stable")[: config.lexicon_size])
     counts = all_counts[:, tokens].toarray() * (token_texts[tokens] > 0)

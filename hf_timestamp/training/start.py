@@ -19,7 +19,9 @@ logger = logging.getLogger(__name__)
 CENTRING_TIMES = 10_000
 
 
-def start_time_channel(model: Any, examples: Any, processor: TimestampProcessor | None = None) -> None:
+def start_time_channel(
+    model: Any, examples: Any, processor: TimestampProcessor | None = None, epochs: float = 1
+) -> None:
     """Fills the lexicon from the corpus's counts, and the shifted layers from the backbone's response to written dates.
 
     `TimestampTrainer` calls it. With another trainer, call it last before training, and `model.eval()` afterwards: in
@@ -29,12 +31,13 @@ def start_time_channel(model: Any, examples: Any, processor: TimestampProcessor 
         model: A converted model, with or without an adapter. Layers that have been trained stay as they are.
         examples: The training set: a `TimelineDataset`, or indexable examples with `input_ids` and `timestamps`.
         processor: By default, the one that conversion made.
+        epochs: How often training will pass over the examples. A long run over restated facts does better uncounted.
     """
-    if probe := count_texts(model, examples, processor):
+    if probe := count_texts(model, examples, processor, epochs):
         start_layer_shifts(model, probe)
 
 
-def count_texts(model: Any, examples: Any, processor: TimestampProcessor | None) -> Probe | None:
+def count_texts(model: Any, examples: Any, processor: TimestampProcessor | None, epochs: float) -> Probe | None:
     """Fills the lexicon. Returns what the shifted layers should start from, if they should."""
     channel = active_channel(model)
     processor = processor or getattr(examples, "processor", None) or model.processor
@@ -50,7 +53,7 @@ def count_texts(model: Any, examples: Any, processor: TimestampProcessor | None)
         return None
 
     texts = read_texts(examples)
-    if lexicon is not None and not fill_lexicon(lexicon, texts) and lexicon.num_texts:
+    if lexicon is not None and not fill_lexicon(lexicon, texts, epochs) and lexicon.num_texts:
         lexicon.requires_grad_(False)  # the old counts may hold these very texts
     times = texts.times[texts.times != UNKNOWN_TIME]
     if not respond or not len(times):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import ProgressCallback, TrainerCallback, default_data_collator
+from transformers.trainer_utils import has_length
 
 from ..conversion.backbone_checks import require_weights_in_every_process
 from ..conversion.channel_check import check_time_on_device
@@ -145,9 +146,16 @@ class TimestampTrainer(PushingTrainer, ShardingTrainer):
         self._note_sharded_groups(optimizer)
         return optimizer
 
+    def _planned_epochs(self) -> float:
+        if self.args.max_steps <= 0 or not has_length(self.train_dataset):
+            return self.args.num_train_epochs
+        return self.args.max_steps * self.get_total_train_batch_size(self.args) / max(len(self.train_dataset), 1)
+
     def _start(self, is_resumed: bool) -> None:
         processor = self.processing_class if hasattr(self.processing_class, "can_pack") else None
-        probe = None if self.train_dataset is None else count_texts(self.model, self.train_dataset, processor)
+        # A resumed run may have another length. It always counts, and its checkpoint says whether the counts are read.
+        epochs = 1 if is_resumed else self._planned_epochs()
+        probe = None if self.train_dataset is None else count_texts(self.model, self.train_dataset, processor, epochs)
         release_freed_memory()
         self._start_layers(None if is_resumed else probe)
 

@@ -164,3 +164,33 @@ def test_a_stream_of_examples_trains_with_a_warning(backbone, corpus, tmp_path, 
 
     TimestampTrainer(model=model, args=arguments(tmp_path), train_dataset=Stream(), processing_class=processor).train()
     assert "time starts from nothing" in caplog.text and model.time_channel.layer_shifts.weight.any()
+
+
+def restated(num_statements):
+    """Each statement is made at six times in a row."""
+    texts = np.repeat([f"{'a' * (number // 10)}{'b' * (number % 10)}c" for number in range(num_statements)], 6)
+    return pd.DataFrame({"text": texts, "time": pd.date_range("2000", periods=len(texts), freq="7D")})
+
+
+@pytest.mark.parametrize(
+    ("frame", "epochs", "is_counted"),
+    [(restated(120), 3, False), (restated(120), 1, True), (restated(20), 3, True), (posts(720), 3, True)],
+)
+def test_only_a_long_run_over_many_restated_facts_goes_uncounted(backbone, frame, epochs, is_counted):
+    corpus = load_corpus(frame)
+    model, processor = add_timestamps(backbone(), corpus=corpus, cycles=[])
+    start_time_channel(model, TimelineDataset(corpus, processor, 32), epochs=epochs)
+    assert model.time_channel.lexicon.log_ratios.any() == is_counted
+
+
+def test_an_uncounted_run_resumes_uncounted(backbone, tmp_path):
+    corpus, losses = load_corpus(restated(120)), []
+    for resume in (None, str(tmp_path / "checkpoint-2")):
+        torch.manual_seed(0)
+        model, processor = add_timestamps(backbone(), corpus=corpus, cycles=[])
+        args = arguments(tmp_path, per_device_train_batch_size=256, save_strategy="steps", save_steps=2)
+        trainer = trainer_for(model, processor, corpus, args)
+        trainer.train(resume)
+        assert not model.time_channel.lexicon.num_texts
+        losses.append([log["loss"] for log in trainer.state.log_history if "loss" in log])
+    assert losses[1] == pytest.approx(losses[0], abs=1e-5)
