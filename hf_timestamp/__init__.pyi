@@ -25,6 +25,9 @@ from .modeling.modeling_heads import TimestampModel as TimestampModel
 from .modeling.modeling_series import ForecastTransformer as ForecastTransformer
 from .modeling.modeling_series import TrustTransformer as TrustTransformer
 from .modeling.modeling_timestamp import TimestampForCausalLM as TimestampForCausalLM
+from .modeling.pipeline_timestamp import TimestampClassificationPipeline as TimestampClassificationPipeline
+from .modeling.pipeline_timestamp import TimestampFeaturePipeline as TimestampFeaturePipeline
+from .modeling.pipeline_timestamp import TimestampFillMaskPipeline as TimestampFillMaskPipeline
 from .modeling.pipeline_timestamp import TimestampPipeline as TimestampPipeline
 from .modeling.processing_timestamp import TimestampProcessor as TimestampProcessor
 from .series import combine_sources as combine_sources
@@ -34,6 +37,7 @@ from .series import forecast as forecast
 from .series import source_weights as source_weights
 from .training.checkpoints import push_checkpoint as push_checkpoint
 from .training.evaluation import evaluate as evaluate
+from .training.export import export_checkpoint as export_checkpoint
 from .training.sharding import shard_time_channel as shard_time_channel
 from .training.start import start_time_channel as start_time_channel
 from .training.trainer import TimestampTrainer as TimestampTrainer

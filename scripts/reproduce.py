@@ -2,6 +2,7 @@
 
 backtest      whether alignment predicts which passages later discourse approached
 dating        the dates of passages from addresses that were not trained on
+export        how closely a stock checkpoint for one year follows its model
 facts         who held an office on dates that were not trained on
 forecast      every forecasting table
 habits        clicks that follow each reader's own hours and weekdays
@@ -22,6 +23,7 @@ from pathlib import Path
 
 from experiments.backtest import backtest_tables
 from experiments.dating import dating_tables
+from experiments.export import export_tables
 from experiments.facts import facts_tables
 from experiments.forecast import forecast_tables
 from experiments.jobs import Runner
@@ -36,6 +38,7 @@ from experiments.uneven import uneven_tables
 TABLES = {
     "backtest": backtest_tables,
     "dating": dating_tables,
+    "export": export_tables,
     "habits": labels_tables,
     "labels": labels_tables,
     "polls": polls_tables,

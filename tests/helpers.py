@@ -43,6 +43,11 @@ FAMILIES = {
     "gemma3_text": LLAMA
     | {"head_dim": 16, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
     "llama4_text": LLAMA | {"head_dim": 16, "intermediate_size_mlp": 48, "num_local_experts": 2},  # complex RoPE
+    "qwen2": LLAMA | {"tie_word_embeddings": True},
+    "qwen3": LLAMA | {"head_dim": 16},
+    "mistral": LLAMA,
+    "phi": LLAMA,  # a bias in every layer
+    "gemma2": LLAMA | {"head_dim": 16},  # capped logits
     "gpt2": SIZES | {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},  # absolute positions
     "bloom": SIZES,  # ALiBi, so it cannot pack
     "falcon": SIZES,  # its layers never see extra keywords

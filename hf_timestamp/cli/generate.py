@@ -30,15 +30,15 @@ def print_continuation(model: Any, processor: Any, inputs: Any, seed: int, tempe
 
 def run(options: Namespace) -> None:
     model, processor = load_for_inference(options.checkpoint or options.model, load_settings(options))
-    if options.time is None and processor.uses_time:
-        raise ValueError("This model uses time. Give --time with a date, or --time unknown.")
-    for time in options.time or ["unknown"]:
-        events = [(options.prompt, time, options.source)]
+    config = model.config
+    if options.time is None and config.default_timestamp is None and processor.uses_time:
+        raise ValueError("This model uses time. Give --time with a date, --time now or --time unknown.")
+    for time in options.time or [config.default_timestamp]:
+        events = [(options.prompt, time, options.source or config.default_source)]
         if options.reply_time or options.reply_source:
             events.append(("", options.reply_time or time, options.reply_source))
         texts, times, sources = zip(*events, strict=True)
-        known = [None if time == "unknown" else time for time in times]
-        inputs = processor([texts], [known], [sources], return_tensors="pt", **time_format(options))
+        inputs = processor([texts], [times], [sources], return_tensors="pt", **time_format(options))
         print_continuation(
             model,
             processor,

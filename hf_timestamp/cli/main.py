@@ -6,6 +6,7 @@ import sys
 import warnings
 from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Collection
+from datetime import UTC, datetime
 from importlib import import_module
 from typing import Any
 
@@ -47,6 +48,11 @@ def _add(group: Any, flag: str, help: str, *, shown_default: Any = None, **optio
     if shown_default is not None:
         help = f"{help} (default: {shown_default})".strip()
     group.add_argument(*dict.fromkeys([f"--{flag}", f"--{flag.replace('-', '_')}"]), help=help, **options)
+
+
+def _time(text: str) -> str:
+    """A flag's time, with "now" spelled out."""
+    return datetime.now(UTC).isoformat(timespec="seconds") if text == "now" else text
 
 
 def _add_settings(
@@ -176,9 +182,11 @@ def _evaluate(parser: ArgumentParser) -> None:
 def _generate(parser: ArgumentParser) -> None:
     _add_checkpoint(parser)
     _add(parser, "prompt", "the text to continue", default="")
-    parser.add_argument("--time", "--timestamp", nargs="+", help='"unknown", or times; each gives one continuation')
+    parser.add_argument(
+        "--time", "--timestamp", nargs="+", type=_time, help='times, "now" or "unknown"; each gives one continuation'
+    )
     _add(parser, "source", "who is writing")
-    _add(parser, "reply-time", "write a new event at this time, in place of continuing the prompt")
+    _add(parser, "reply-time", "write a new event at this time, in place of continuing the prompt", type=_time)
     _add(parser, "reply-source", "write a new event by this source")
     _add_time_format(parser)
     _add(parser, "max-new-tokens", "", type=int, default=60, metavar="N")
@@ -199,7 +207,15 @@ def _date(parser: ArgumentParser) -> None:
     _add(asked, "file", "files that hold one text each", nargs="+")
     _add(asked, "phrase", "phrases whose probability to follow across the years", nargs="+")
     _add(parser, "prompt", "the text before a phrase", default="")
-    _add(parser, "between", "the first and last candidate", shown_default="the training range", nargs=2, metavar="TIME")
+    _add(
+        parser,
+        "between",
+        "the first and last candidate",
+        shown_default="the training range",
+        nargs=2,
+        type=_time,
+        metavar="TIME",
+    )
     _add(parser, "level", "the interval's probability", type=float, default=DATING_LEVEL)
     _add(parser, "temperature", "higher widens the interval", shown_default=DATING_TEMPERATURE, type=float)
     _add(
@@ -209,7 +225,7 @@ def _date(parser: ArgumentParser) -> None:
         action="store_true",
     )
     _add(parser, "all", "calibrate on any of --data, which the model has never seen", action="store_true")
-    _add(parser, "time", "when it was written, to ask only by whom")
+    _add(parser, "time", "when it was written, to ask only by whom", type=_time)
     _add(parser, "source", "who wrote it, to ask only when", metavar="NAME")
     _add(
         parser, "sources", "the writers to consider; no name skips that", shown_default="all", nargs="*", metavar="NAME"
@@ -225,13 +241,13 @@ def _trust(parser: ArgumentParser) -> None:
     _add(asked, "claim", "early or wrong: where these texts lie against the consensus and its motion", nargs="+")
     _add(asked, "consensus", "the consensus and its motion alone", action="store_true")
     _add(asked, "track-record", "how each source's claims fared", action="store_true")
-    _add(parser, "time", "the date of the query or claim; nothing later is read")
+    _add(parser, "time", "the date of the query or claim; nothing later is read", type=_time)
     _add_output(parser)
 
     group = parser.add_argument_group("receipt")
     _add(group, "answer", "text that follows the query, and is scored in its place")
     dates = f"{RECEIPT_DATES} over the training range"
-    _add(group, "dates", "other dates for the query", shown_default=dates, nargs="*", metavar="TIME")
+    _add(group, "dates", "other dates for the query", shown_default=dates, nargs="*", type=_time, metavar="TIME")
     _add(
         group, "context-length", "", shown_default=f"the model's, up to {RECEIPT_CONTEXT_LENGTH}", type=int, metavar="N"
     )
@@ -243,6 +259,14 @@ def _trust(parser: ArgumentParser) -> None:
     _add(group, "outcome-column", "how each claim turned out: a number, or yes or no", metavar="NAME")
     _add(group, "outcome-time-column", "when that became known; needed with --time", metavar="NAME")
     _add_corpus(parser)
+
+
+def _export(parser: ArgumentParser) -> None:
+    _add_checkpoint(parser)
+    _add(parser, "time", 'times, "now" or "unknown"; several give a folder each', nargs="+", required=True)
+    _add(parser, "source", "who is writing", shown_default="the model's default_source, or unknown", metavar="NAME")
+    _add(parser, "output-dir", "a new or an empty folder", required=True)
+    _add_time_format(parser)
 
 
 def _push(parser: ArgumentParser) -> None:
@@ -263,6 +287,7 @@ COMMANDS = {
     "inspect": (_inspect, "show the periods that a model uses, its gate, lambda and its added parameters"),
     "date": (_date, "say when and by whom a text was written, or follow a phrase across the years"),
     "trust": (_trust, "show which sources a model relies on, and whether a claim is early or only far out"),
+    "export": (_export, "write a stock checkpoint that predicts as the model does at one time"),
     "push": (_push, "upload a checkpoint's weights, code, processor and card to the Hub"),
 }
 

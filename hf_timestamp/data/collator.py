@@ -104,7 +104,7 @@ class TimestampPaddingCollator:
     mask_probability: float = 0.0
 
     def __call__(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        examples = [with_attention_mask(_unpadded(feature, self.processor)) for feature in features]
+        examples = [with_attention_mask(_unpadded(feature, self.processor, "token_type_ids")) for feature in features]
         width = max(len(example["input_ids"]) for example in examples)
         batch = default_collate([self.processor.pad_example(example, width, "right") for example in examples])
         if self.mask_probability:

@@ -163,6 +163,9 @@ class TimestampConfig(TimeConfig):
         generator_seconds: The shortest and the longest time scale of its rates.
         unordered: Whether events are placed by their times alone.
         write_date: The strftime format in which the processor writes the date before an event, if it does.
+        default_timestamp: The time of a call that gives none: a time, "now" or "unknown".
+        default_source: The name of the source of a call that gives none.
+        default_source_ids: That name with its id, since only the processor knows the names.
         reads_labels: Whether a model of event labels also reads those of earlier events.
         num_sources: The rows of the source table, the "unknown" row included; 0 for a model without sources.
         embedding_size: The width of the backbone's token embeddings.
@@ -200,6 +203,9 @@ class TimestampConfig(TimeConfig):
     generator_seconds: list[float] = field(default_factory=lambda: [3600.0, 3e8])
     unordered: bool = False
     write_date: str | None = None
+    default_timestamp: str | None = None
+    default_source: str | None = None
+    default_source_ids: dict[str, int] = field(default_factory=dict)
     reads_labels: bool = False
     num_sources: int = 0
     embedding_size: int = 0
@@ -240,9 +246,13 @@ class TimestampConfig(TimeConfig):
         if (attention := kwargs.get("attn_implementation")) is not None:
             self._attn_implementation = attention  # the setter passes it on to the backbone
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_spelled = name in ("default_timestamp", "default_source") and value is not None
+        super().__setattr__(name, str(value) if is_spelled else value)  # JSON cannot hold a datetime
+
     @property
     def uses_time(self) -> bool:
-        """Whether a call must give `timestamps`."""
+        """Whether a call must give `timestamps`, or have a default for them."""
         return self.reads_dates or self.generator is not None
 
     @property

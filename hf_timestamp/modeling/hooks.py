@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from .call_defaults import default_inputs, note_once, note_time_outside_range
 from .configuration_timestamp import BIAS_GENERATORS, IGNORE_INDEX, TIME_INPUTS, TimestampConfig
 from .integrations import require_channel_in_adapter
 from .time_attention import (
@@ -72,7 +73,8 @@ def require_timestamps(timestamps: Tensor | None) -> None:
         raise ValueError(
             "This model uses time, but the call has no `timestamps`. Build the inputs with "
             "processor(text=..., timestamps=...), and give None for a text whose time is unknown. In a Trainer, use "
-            "TimestampCollator."
+            "TimestampCollator. For a tool that holds only a tokenizer, or TRL's DPO and GRPO, load the model and any "
+            'reference model with default_timestamp= (a time, "now" or "unknown") and perhaps default_source=.'
         )
     check_timestamps(timestamps)
 
@@ -113,7 +115,14 @@ def embed_tokens(decoder: Any, inputs: dict[str, Any]) -> dict[str, Any]:
 def _checked_time_inputs(decoder: Any, inputs: dict[str, Any]) -> dict[str, Tensor]:
     """All the `TIME_INPUTS`. In a model that relates events to each other, they cover the cached tokens too."""
     config, embeds = decoder.time_channel.config, inputs["inputs_embeds"]
+    num_cached = int(cached_length(inputs.get(CACHE_ARGUMENT))) if config.relates_events else 0
+    shape = (embeds.shape[0], num_cached + embeds.shape[1])
+    defaults = default_inputs(config, inputs)
+    if defaults and decoder.training:
+        names = " or ".join(f"`{name}`" for name in defaults)
+        note_once(decoder, "training", f"A training batch has no {names}, so all its tokens get the model's default.")
     given = {name: inputs.get(name) for name in TIME_INPUTS}
+    given |= {name: torch.full(shape, value, device=embeds.device) for name, value in defaults.items()}
     if config.uses_time:
         require_timestamps(given["timestamps"])
     else:
@@ -127,8 +136,6 @@ def _checked_time_inputs(decoder: Any, inputs: dict[str, Any]) -> dict[str, Tens
     if config.unordered and given["event_ids"] is None:
         raise ValueError("This model is unordered, but the call has no `event_ids`. The processor gives them.")
 
-    num_cached = int(cached_length(inputs.get(CACHE_ARGUMENT))) if config.relates_events else 0
-    shape = (embeds.shape[0], num_cached + embeds.shape[1])
     checked = {}
     for name, tensor in given.items():
         if tensor is None:
@@ -206,6 +213,8 @@ def _run_channel(decoder: Any, inputs: dict[str, Any]) -> tuple[TimeChannelOutpu
     require_channel_in_adapter(channel)
     config = channel.config
     time_inputs = _checked_time_inputs(decoder, inputs)
+    if not decoder.training and inputs.get("labels") is None:
+        note_time_outside_range(channel, time_inputs["timestamps"], _padding_mask(inputs))
     if config.relates_events:
         placement = _place_events(decoder, inputs, time_inputs["event_ids"])
     else:

@@ -1,7 +1,4 @@
-"""A checkpoint on the Hub: its card, and an upload that publishes nothing unasked.
-
-A checkpoint lists its source names and shows its corpus's commonest words, so repositories are private by default.
-"""
+"""A checkpoint on the Hub: its card, and an upload that publishes nothing unasked."""
 
 import hashlib
 import json
@@ -25,8 +22,9 @@ from .checkpoint_files import (
     checkpoint_files,
     matching,
 )
-from .configuration_timestamp import TimestampConfig
+from .configuration_timestamp import UNKNOWN_TIME, TimestampConfig
 from .integrations import adapter_config_at, card_without_peft_edits, is_blank_peft_card
+from .private_push import open_repository
 from .time_parsing import format_period, format_time
 
 logger = logging.getLogger(__name__)
@@ -73,10 +71,23 @@ None were measured for these weights.
 
 - The base model's limits and licence apply. Loading runs the code in this repository.
 {% if config.uses_time -%}
-- Every call needs a time. Give `None` for one that is unknown.
+- Every call needs a time. Give `None` for one that is unknown, or load the model with `default_timestamp=`.
 - A date steers the model toward its corpus at that date. The base model may still know of later events.
 - Nothing outside the time range was trained on.
 {% endif %}"""
+
+EXPORT_CARD_TEMPLATE = """\
+---
+{{ card_data }}
+---
+
+# A language model at one time
+
+Exported with hf_timestamp. It is a stock checkpoint, with the time folded into its weights, and needs no custom code.
+The base model's limits and licence apply, and it may still know of later events.
+
+{{ facts }}
+"""
 
 # A card ends with the digest of its content, which shows whether anyone has edited it.
 SEAL = "<!-- hf_timestamp writes this card again on each save, unless it has been edited. {} -->"
@@ -91,7 +102,6 @@ _MODE_DESCRIPTIONS = {
 }
 SCORE_TITLES = {"loss": "True dates", "loss_shuffled_dates": "Shuffled dates", "loss_time_unknown": "Time unknown"}
 _SPLIT_TITLES = {"heldout": "Held-out spans", "future": "Future"}
-PUSH_OPTIONS = ("private", "token", "commit_message", "create_pr", "revision")
 
 Scores = dict[str, dict[str, float]]  # for each split, what `evaluate` gives
 
@@ -157,6 +167,8 @@ def _facts(config: TimestampConfig) -> dict[str, str]:
     if config.uses_time:
         facts["Time range"] = " to ".join(map(format_time, config.time_range_us))
         facts["Periods"] = ", ".join(map(format_period, config.cycles_seconds)) or "None"
+    if config.default_timestamp is not None:
+        facts["Default time"] = _escape(config.default_timestamp)
     return facts
 
 
@@ -215,37 +227,32 @@ def write_card(folder: Any, config: TimestampConfig, scores: Scores | None = Non
     path = Path(folder, CARD)
     if is_card_replaceable(path):
         path.write_text(_render_card(config, name or Path(folder).resolve().name, scores), encoding="utf-8")
+    _write_licence(folder, config)
+
+
+def write_export_card(folder: Path, config: TimestampConfig, time_us: int, source: Any, divergence: float) -> None:
+    """Writes the README.md of a stock checkpoint that was exported from a model with this `config`."""
+    facts = {
+        name: value for name, value in _facts(config).items() if name in ("Base model", "Its licence", "Time range")
+    }
+    facts["Time"] = "Unknown" if time_us == UNKNOWN_TIME else f"{format_time(time_us)} UTC"
+    facts["Source"] = "Unknown" if source is None else _escape(str(source))
+    facts["KL divergence from the model that it came from"] = f"{divergence:.4f} nats a token, on that model's samples"
+    metadata = ModelCardData(
+        library_name="transformers",
+        pipeline_tag=config.task,
+        tags=["hf_timestamp"],
+        base_model=config.base_model_name,
+        **_licence_fields(config),
+    )
+    table = markdown_table(["", ""], facts.items())
+    ModelCard.from_template(metadata, template_str=EXPORT_CARD_TEMPLATE, facts=table).save(folder / CARD)
+    _write_licence(folder, config)
+
+
+def _write_licence(folder: Any, config: TimestampConfig) -> None:
     if config.base_model_license_text is not None and not Path(folder, LICENSE).exists():
         Path(folder, LICENSE).write_text(config.base_model_license_text, encoding="utf-8")
-
-
-def open_repository(api: HfApi, repo_id: str, private: bool | None) -> str:
-    """Creates the repository if need be, and returns its full name. A public one needs `private=False`."""
-    repo_id = api.create_repo(repo_id, private=private is not False, exist_ok=True).repo_id
-    if private is not False and api.repo_info(repo_id).private is False:
-        raise ValueError(
-            f"{repo_id} is public, and a push would publish the model with its source names. Add --public "
-            "(private=False in Python, or hub_private_repo=False in a Trainer), or choose a private repository."
-        )
-    return repo_id
-
-
-class PrivateByDefault:
-    """Puts `open_repository` before the two ways in which a model, a config or a processor pushes itself."""
-
-    def push_to_hub(self, repo_id: str, *, private: bool | None = None, **options: Any) -> Any:
-        """As in transformers, but to a private repository unless `private=False`."""
-        repo_id = open_repository(HfApi(token=options.get("token")), repo_id, private)
-        return super().push_to_hub(repo_id, private=private is not False, **options)  # type: ignore[misc]
-
-    def save_pretrained(self, save_directory: Any, *args: Any, push_to_hub: bool = False, **options: Any) -> Any:
-        """As in transformers, but a push goes to a private repository unless `private=False`."""
-        push_options = {name: options.pop(name) for name in PUSH_OPTIONS if name in options}
-        repo_id = options.pop("repo_id", Path(save_directory).name)
-        saved = super().save_pretrained(save_directory, *args, **options)  # type: ignore[misc]
-        if push_to_hub and options.get("is_main_process", True):
-            self.push_to_hub(repo_id, **push_options)
-        return saved
 
 
 def has_local_base(config: TimestampConfig) -> bool:

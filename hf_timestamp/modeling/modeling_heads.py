@@ -44,21 +44,25 @@ class _WithOwnHead(BackboneWrapper):
         timestamps: Tensor | None = None,
         source_ids: Tensor | None = None,
         labels: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
         """The backbone's forward, with time.
 
         Args:
-            input_ids, attention_mask, position_ids, labels, kwargs: As in the backbone.
-            timestamps: int64 microseconds since 1970 (batch, length). Required unless the mode is `ordinal`.
-            source_ids: int64 (batch, length). Without them, every source is "unknown".
+            input_ids, attention_mask, position_ids, labels, token_type_ids, kwargs: As in the backbone.
+            timestamps: int64 microseconds since 1970 (batch, length). Required if the model uses time and has no
+                `default_timestamp`.
+            source_ids: int64 (batch, length). Without them, every source is `default_source`, or "unknown".
         """
-        if self.config.uses_time:
+        if self.config.uses_time and self.config.default_timestamp is None:
             require_timestamps(timestamps)
         pad_id = getattr(self.config.text_config, "pad_token_id", None)
         if input_ids is not None and attention_mask is not None and attention_mask.ndim == 2 and pad_id is not None:
             input_ids = input_ids.masked_fill(attention_mask == 0, pad_id)  # the tokenizer may pad with another token
-        kwargs |= without_none(attention_mask=attention_mask, position_ids=position_ids, labels=labels)
+        kwargs |= without_none(
+            attention_mask=attention_mask, position_ids=position_ids, labels=labels, token_type_ids=token_type_ids
+        )
         return self.backbone(input_ids=input_ids, timestamps=timestamps, source_ids=source_ids, **kwargs)
 
 

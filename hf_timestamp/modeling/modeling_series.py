@@ -11,7 +11,7 @@ from transformers import initialization as init
 from transformers.utils import ModelOutput
 
 from .configuration_timestamp import CYCLE_SECONDS, ENCODINGS, UNKNOWN_TIME, TimeConfig
-from .hub import PrivateByDefault
+from .private_push import PrivateByDefault
 from .time_encoding import (
     Dense,
     KeepsFloat32,

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, GenerationMixin
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutput
 
+from .call_defaults import default_inputs
 from .configuration_timestamp import TIME_INPUTS, TimestampConfig
 from .hooks import (
     CACHE_ARGUMENT,
@@ -22,8 +23,7 @@ from .hooks import (
 )
 from .integrations import TrlSupport
 from .modeling_heads import headless_and_classifier_map
-from .modeling_wrapper import BackboneWrapper, class_reference
-from .pipeline_timestamp import TimestampPipeline
+from .modeling_wrapper import BackboneWrapper
 from .time_channel import TimeChannelOutput
 from .time_lexicon import LogitBias
 
@@ -44,7 +44,6 @@ class TimestampForCausalLM(TrlSupport, BackboneWrapper, GenerationMixin):
         if language_model is not None:
             self.generation_config = language_model.generation_config
         config.auto_map = headless_and_classifier_map() | config.auto_map
-        config.custom_pipelines = {self.task: {"impl": class_reference(TimestampPipeline), "pt": [self._auto_class]}}
 
     def _get_candidate_generator(self, *args: Any, **kwargs: Any) -> Any:
         generator = super()._get_candidate_generator(*args, **kwargs)
@@ -82,8 +81,9 @@ class TimestampForCausalLM(TrlSupport, BackboneWrapper, GenerationMixin):
         Args:
             input_ids, attention_mask, position_ids, inputs_embeds, labels, cache, use_cache, logits_to_keep, kwargs: As
                 in the backbone.
-            timestamps: int64 microseconds since 1970 (batch, length). Required unless the mode is `ordinal`.
-            source_ids: int64 (batch, length). Without them, every source is "unknown".
+            timestamps: int64 microseconds since 1970 (batch, length). Required if the model uses time and has no
+                `default_timestamp`.
+            source_ids: int64 (batch, length). Without them, every source is `default_source`, or "unknown".
             event_ids: The processor's, for an unordered model. In that, and with a generator, all three of these also
                 cover the tokens in the cache.
             past_key_values: The older name of `cache`.
@@ -150,6 +150,11 @@ class TimestampForCausalLM(TrlSupport, BackboneWrapper, GenerationMixin):
 
         New tokens take the last time and source of their row, or their own if those tensors outrun the prompt.
         """
+        inputs = args[0] if args else None
+        prompts = [inputs, *(kwargs.get(name) for name in ("attention_mask", "inputs_embeds", "input_ids", "inputs"))]
+        shape = max((tensor.shape[:2] for tensor in prompts if tensor is not None), default=(1, 1))
+        for name, value in default_inputs(self.config, kwargs).items():  # once, so that "now" stands still
+            kwargs[name] = torch.full(shape, value, device=self.device)
         if self.config.uses_time:
             require_timestamps(kwargs.get("timestamps"))
         mask = kwargs.get("attention_mask")
@@ -157,17 +162,15 @@ class TimestampForCausalLM(TrlSupport, BackboneWrapper, GenerationMixin):
             raise ValueError('generate would continue after the padding. Call the processor with padding_side="left".')
         is_assistant = "decode_times" in kwargs  # then the model that it drafts for has checked the inputs
         if not is_assistant:
-            kwargs |= self._time_inputs_from_the_start(args[0] if args else None, kwargs)
+            kwargs |= self._time_inputs_from_the_start(kwargs, length=shape[1])
         kwargs["decode_times"] = {}  # this call's own store, by the number of rows
         return super().generate(*args, **kwargs)
 
-    def _time_inputs_from_the_start(self, inputs: Tensor | None, kwargs: dict[str, Any]) -> dict[str, Tensor]:
+    def _time_inputs_from_the_start(self, kwargs: dict[str, Any], length: int) -> dict[str, Tensor]:
         """Those `TIME_INPUTS` of a call to `generate` that leave out the cached tokens, with room for them."""
         num_cached = int(cached_length(kwargs.get("cache", kwargs.get("past_key_values"))))
         if not num_cached:
             return {}
-        prompts = [inputs, *(kwargs.get(name) for name in ("attention_mask", "inputs_embeds", "input_ids", "inputs"))]
-        length = max((tensor.shape[1] for tensor in prompts if tensor is not None), default=0)
         padded = {}
         for name, filler in TIME_INPUTS.items():
             tensor = kwargs.get(name)

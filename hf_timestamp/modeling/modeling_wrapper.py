@@ -1,5 +1,6 @@
 """What our models of text share: a backbone with a time channel, and how it loads, saves and pushes."""
 
+import copy
 import tempfile
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -9,12 +10,15 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.dynamic_module_utils import custom_object_save
 
+from .call_defaults import DEFAULTS, resolve_defaults, saved_reading
 from .checkpoint_files import ADAPTER_CONFIG, WeightsOrigin, hub_options
 from .configuration_timestamp import BIAS_GENERATORS, TimestampConfig
 from .hooks import attach_time_channel, find_decoder
-from .hub import PUSH_OPTIONS, upload_checkpoint, write_card
+from .hub import upload_checkpoint, write_card
 from .integrations import PeftSupport, load_with_adapter
+from .pipeline_timestamp import PIPELINES
 from .placement import input_device, is_sharded, plain_view, show_backbone_placement
+from .private_push import PUSH_OPTIONS
 from .processing_timestamp import TimestampProcessor
 from .time_attention import use_key_bias
 from .time_channel import TimeChannel, TimestampPreTrainedModel
@@ -23,6 +27,12 @@ from .time_channel import TimeChannel, TimestampPreTrainedModel
 def class_reference(cls: type) -> str:
     """How a config names a class of the checkpoint's own code."""
     return f"{cls.__module__.rpartition('.')[2]}.{cls.__name__}"
+
+
+def _custom_pipelines(task: str) -> dict[str, Any]:
+    """The config's entries for the task's own pipeline, and for the one that takes the model without its head."""
+    tasks = dict.fromkeys([task, "feature-extraction"]) if task in PIPELINES else {}
+    return {name: {"impl": class_reference(PIPELINES[name][0]), "pt": [PIPELINES[name][1]]} for name in tasks}
 
 
 class TimestampWrapper(PeftSupport, TimestampPreTrainedModel):
@@ -40,7 +50,7 @@ class TimestampWrapper(PeftSupport, TimestampPreTrainedModel):
     def __init__(self, config: TimestampConfig) -> None:
         super().__init__(config)
         config.task = self.task
-        config.custom_pipelines = {}
+        config.custom_pipelines = _custom_pipelines(self.task)
         config.auto_map = {
             "AutoConfig": class_reference(TimestampConfig),
             self._auto_class: class_reference(type(self)),
@@ -60,6 +70,32 @@ class TimestampWrapper(PeftSupport, TimestampPreTrainedModel):
     def device(self) -> torch.device:
         """Where the inputs belong, even if the first weights are offloaded."""
         return input_device(self.base_model)
+
+    def set_defaults(self, timestamp: Any = None, source: Any = None, processor: Any = None) -> Self:
+        """Sets `default_timestamp` and `default_source`, which a save keeps. Returns the model itself.
+
+        Args:
+            timestamp: A time, "now" or "unknown". With None, a call must give its own again.
+            source: A source's name.
+            processor: By default, the one that the model was converted or saved with.
+        """
+        processor = processor or self.processor or self._saved_processor(token=None)
+        checked = copy.copy(self.config)
+        checked.default_timestamp, checked.default_source = timestamp, source
+        resolve_defaults(checked, processor.sources, processor.time_defaults)
+        self._take_defaults(checked)
+        return self
+
+    def _take_defaults(self, config: TimestampConfig) -> None:
+        for module in self.modules():  # PEFT's copy of the channel has a config of its own
+            if isinstance(module, TimestampPreTrainedModel):
+                module.config.update({name: getattr(config, name) for name in (*DEFAULTS, "default_source_ids")})
+
+    def _saved_processor(self, token: Any) -> TimestampProcessor:
+        if self.loaded_from is None:
+            raise ValueError("Give the model's `processor`, without which nobody could use it.")
+        place = dict(self.loaded_from)
+        return TimestampProcessor.from_pretrained(place.pop("name"), token=token, **place)
 
     def freeze_backbone(self) -> Self:
         """Leaves only the time channel trainable, and a classifier's head. Returns the model itself."""
@@ -87,8 +123,25 @@ class TimestampWrapper(PeftSupport, TimestampPreTrainedModel):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
-        """Loads a checkpoint, or an adapter with the weights under it. The arguments are those of transformers."""
-        name, config = pretrained_model_name_or_path, kwargs.get("config")
+        """Loads a checkpoint, or an adapter with the weights under it.
+
+        It takes the arguments of transformers, and `default_timestamp` and `default_source`, as in `set_defaults`.
+        """
+        name = pretrained_model_name_or_path
+        given = {setting: kwargs.pop(setting) for setting in DEFAULTS if setting in kwargs}
+        loaded = cls._load(name, *args, **kwargs)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model.config.update(given)
+        if name is not None and any(getattr(model.config, setting) is not None for setting in DEFAULTS):
+            reading = saved_reading(name, **hub_options(kwargs))
+            if reading or model.config.default_source not in model.config.default_source_ids:
+                resolve_defaults(model.config, reading.get("sources", []), reading.get("time_defaults"))
+        model._take_defaults(model.config)
+        return loaded
+
+    @classmethod
+    def _load(cls, name: Any, *args: Any, **kwargs: Any) -> Any:
+        config = kwargs.get("config")
         if not isinstance(config, PreTrainedConfig):
             config = TimestampConfig.from_pretrained(config or name, **hub_options(kwargs))
         if config.adapter_base is not None:
@@ -135,12 +188,7 @@ class TimestampWrapper(PeftSupport, TimestampPreTrainedModel):
             max_shard_size: As in `save_pretrained`.
             options: `private`, `token`, `revision`, `commit_message`, `commit_description` and `create_pr`.
         """
-        processor = processor or self.processor
-        if processor is None:
-            if self.loaded_from is None:
-                raise ValueError("Give the model's `processor`, without which nobody could use it.")
-            place = dict(self.loaded_from)
-            processor = TimestampProcessor.from_pretrained(place.pop("name"), token=options.get("token"), **place)
+        processor = processor or self.processor or self._saved_processor(options.get("token"))
         with tempfile.TemporaryDirectory() as folder:
             self.save_pretrained(folder, max_shard_size=max_shard_size)
             processor.save_pretrained(folder)

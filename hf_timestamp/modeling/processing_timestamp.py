@@ -1,4 +1,8 @@
-"""Texts, times and source names in; token-aligned model inputs out."""
+"""Texts, times and source names in; token-aligned model inputs out.
+
+This file must itself import every file that its imports do. An old transformers copies no others, and would fail on
+the missing file before the version check could run.
+"""
 
 import difflib
 import re
@@ -20,12 +24,13 @@ from .configuration_timestamp import (
     UNKNOWN_TIME,
     require_choice,
 )
-from .hub import PrivateByDefault
-from .text_tokens import encode, encode_keeping, tokenize_chat
-from .time_parsing import TIME_OPTIONS, TimeFormat, as_python, is_missing, parse_times, spell_time
+from .private_push import PrivateByDefault
+from .text_tokens import encode, encode_keeping, tokenize_chat, truncate_pair
+from .time_parsing import TIME_OPTIONS, TimeFormat, as_python, is_missing, parse_call_times, spell_time
 
 Example = dict[str, np.ndarray]  # input_ids, timestamps and source_ids, each int64 (length,)
 NOT_GIVEN: Any = ...  # the same object in the installed code and in a checkpoint's
+OPTION_GROUPS = ("text_kwargs", "common_kwargs", "images_kwargs", "audio_kwargs", "videos_kwargs")
 MAX_EVENT_CHARACTERS = 10_000_000
 LONGEST_DATE_US = 1_601_467_200_000_000  # Wednesday, 30 September 2020, whose names are as long as any
 
@@ -46,6 +51,19 @@ def _as_timelines(text: Any) -> list[list[str]]:
         if max(map(len, row)) > MAX_EVENT_CHARACTERS:
             raise ValueError(f"text[{number}] has an event of more than {MAX_EVENT_CHARACTERS:,} characters.")
     return rows
+
+
+def _as_pairs(text: Any, text_pair: Any) -> list[list[str]]:
+    firsts, seconds = _as_timelines(text), _as_timelines(text_pair)
+    if len(firsts) != len(seconds) or any(len(row) != 1 for row in firsts + seconds):
+        raise ValueError("`text` and `text_pair` must be two strings, or two lists of as many strings.")
+    return [first + second for first, second in zip(firsts, seconds, strict=True)]
+
+
+def _ungrouped(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Options without the groups in which generic tools pass them to any processor."""
+    flat = {name: value for name, value in options.items() if name not in OPTION_GROUPS}
+    return {**(options.get("common_kwargs") or {}), **(options.get("text_kwargs") or {}), **flat}
 
 
 def _per_event(name: str, values: Any, rows: list[list[str]]) -> list[Any]:
@@ -213,6 +231,14 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
         _, suffix = self._tokens_around_text()
         return suffix if self.encoder else []
 
+    @cached_property
+    def _pair_gap(self) -> list[int]:
+        """What an encoder's tokenizer puts between a pair before the separator, such as RoBERTa's second one."""
+        encoded = self.tokenizer("a", "a", return_special_tokens_mask=True)
+        marked = zip(encoded["input_ids"], encoded["special_tokens_mask"], strict=True)
+        special = [token for token, is_special in marked if is_special]
+        return special[len(self.prefix_ids) : -len(self.suffix_ids) - 1] if self.encoder else []
+
     def source_ids(self, names: Sequence[Any]) -> np.ndarray:
         """Each name's id. A name that has no embedding gets the "unknown" one, and is reported once."""
         self.source_names.report_unknown(names)
@@ -221,8 +247,7 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
     def time_format(self, **options: Any) -> TimeFormat:
         """Those options, over the training file's."""
         if unknown := [name for name in options if name not in TIME_OPTIONS]:
-            hint = " Give a pair as a timeline: text=[[first, second]]." if unknown[0] == "text_pair" else ""
-            raise TypeError(f"The processor has no argument `{unknown[0]}`.{hint}")
+            raise TypeError(f"The processor has no argument `{unknown[0]}`.")
         options.setdefault("time_defaults", self.time_defaults)
         return TimeFormat(**options)
 
@@ -242,7 +267,8 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
     def _is_mask(self, token: int, span: tuple[int, int]) -> bool:
         return token == self.tokenizer.mask_token_id
 
-    def _date_line(self, time_us: int) -> str:
+    def date_line(self, time_us: int) -> str:
+        """What is written before an event at this time, if anything."""
         if self.write_date is None or time_us == UNKNOWN_TIME:
             return ""
         return spell_time(time_us, self.write_date, self.time_defaults.get("timezone")) + "\n"
@@ -250,13 +276,13 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
     @property
     def date_room(self) -> int:
         """The most tokens that a written date takes: one for each byte of the longest."""
-        return len(self._date_line(LONGEST_DATE_US).encode())
+        return len(self.date_line(LONGEST_DATE_US).encode())
 
     def _date_tokens(self, times: np.ndarray) -> list[list[int]]:
         """What to write before each of a timeline's events."""
         if self.write_date is None:
             return [[]] * len(times)
-        lines = [self._date_line(time) for time in times.tolist()]
+        lines = [self.date_line(time) for time in times.tolist()]
         if not self.unordered:  # there, no event reads the one before it
             lines = [line if line != previous else "" for previous, line in pairwise(["", *lines])]
         return self.tokenize(lines)
@@ -320,12 +346,33 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
             example = self.join(tokens, times, source_ids, add_prefix).example
         return _truncate(example, room, side, prefix_length)
 
+    def _join_pair(
+        self,
+        room: int | None,
+        side: str,
+        strategy: bool | str,
+        tokens: list[Any],
+        times: np.ndarray,
+        source_ids: np.ndarray,
+        add_prefix: bool,
+    ) -> Example:
+        """A timeline of two events, which for an encoder has the tokens and the types of the tokenizer's own pair."""
+        if room is not None:
+            overhead = len(self.join([self._pair_gap, []], times, source_ids, add_prefix).example["input_ids"])
+            tokens = truncate_pair(tokens[0], tokens[1], room - overhead, strategy, side)
+        example, text_spans, _ = self.join([tokens[0] + self._pair_gap, tokens[1]], times, source_ids, add_prefix)
+        if self.encoder and "token_type_ids" in self.tokenizer.model_input_names:
+            second_type = self.tokenizer("a", "a")["token_type_ids"][-1]
+            example["token_type_ids"] = second_type * (np.arange(len(example["input_ids"])) > text_spans[0, 1])
+        return example
+
     def __call__(
         self,
         text: Any,
         timestamps: Any = NOT_GIVEN,
         sources: Any = None,
         *,
+        text_pair: Any = None,
         padding: bool | str | None = None,
         padding_side: str | None = None,
         truncation: bool | str = False,
@@ -342,8 +389,9 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
 
         Args:
             text: A text, a list of texts, or a list of timelines.
-            timestamps: Times, nested like `text`. None says that a time is unknown.
+            timestamps: Times, nested like `text`. None or "unknown" says that a time is unknown, and "now" works too.
             sources: Source names, nested like `text`.
+            text_pair: A second text for each of `text`. A pair is a timeline of two events, so it may have two times.
             padding: True or "longest", "max_length", or False. By default, tensors are padded and lists are not.
             padding_side, truncation_side: "left" or "right"; by default the tokenizer's.
             truncation, max_length, add_special_tokens, return_tensors: As in a tokenizer.
@@ -354,32 +402,48 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
         Returns:
             `input_ids`, `attention_mask` and `timestamps`, and `source_ids` and `event_ids` if the model takes them.
         """
-        form = self.time_format(**time_format)
         if (timestamp is not NOT_GIVEN and timestamps is not NOT_GIVEN) or (source is not None and sources is not None):
             raise TypeError("Give `timestamps` or `timestamp`, and `sources` or `source`, but not both of a pair.")
         timestamps = timestamp if timestamps is NOT_GIVEN else timestamps
         sources = source if sources is None else sources
+        if time_format.keys() & OPTION_GROUPS:
+            options = {"sources": sources, "text_pair": text_pair, "return_tensors": return_tensors}
+            return self._encode_for_tool(text, timestamps, options | _ungrouped(time_format))
+        form = self.time_format(**time_format)
         if timestamps is NOT_GIVEN:
             if self.uses_time:
                 raise ValueError("This model uses time: give `timestamps`, or timestamps=None if the time is unknown.")
             timestamps = None
-        rows = _as_timelines(text)
-        times = parse_times([_per_event("timestamps", timestamps, rows)], form)
+        rows = _as_timelines(text) if text_pair is None else _as_pairs(text, text_pair)
+        times = parse_call_times(_per_event("timestamps", timestamps, rows), form)
         source_ids = self.source_ids(_per_event("sources", sources, rows))
         tokens = self._tokenize_prompts([event for row in rows for event in row], split_special_tokens)
 
         suffix = self.suffix_ids if add_special_tokens else []
+        side = truncation_side or self.tokenizer.truncation_side
+        room = None
+        if truncation and truncation != "do_not_truncate":
+            room = (max_length or self.tokenizer.model_max_length) - len(suffix)
         examples = []
         for start, end in pairwise(np.cumsum([0, *map(len, rows)])):
             events = tokens[start:end], times[start:end], source_ids[start:end]
-            if truncation and truncation != "do_not_truncate":
-                room = (max_length or self.tokenizer.model_max_length) - len(suffix)
-                side = truncation_side or self.tokenizer.truncation_side
+            if text_pair is not None:
+                example = self._join_pair(room, side, truncation, *events, add_prefix=add_special_tokens)
+            elif room is not None:
                 example = self._join_within(room, side, *events, add_prefix=add_special_tokens)
             else:
                 example = self.join(*events, add_prefix=add_special_tokens).example
             examples.append(append_tokens(example, suffix))
         return self._batch(examples, padding, padding_side, max_length, return_tensors)
+
+    def _encode_for_tool(self, text: Any, timestamps: Any, options: dict[str, Any]) -> BatchFeature:
+        """A call from a tool that knows nothing of time. What it leaves out is left to the model's defaults."""
+        batch = self(text, None if timestamps is NOT_GIVEN else timestamps, **options)
+        if timestamps is NOT_GIVEN:
+            del batch["timestamps"]
+        if options.get("sources") is None:
+            batch.pop("source_ids", None)
+        return batch
 
     def apply_chat_template(
         self,
@@ -413,6 +477,11 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
         options = {"chat_template": self.chat_template if isinstance(self.chat_template, str) else None} | options
         if not tokenize:
             return self.tokenizer.apply_chat_template(conversation, tokenize=False, **options)
+        if "processor_kwargs" in options:
+            encoding = {"return_tensors": return_tensors} | _ungrouped(options.pop("processor_kwargs"))
+            text = self.tokenizer.apply_chat_template(conversation, tokenize=False, **options)
+            as_rendered = {"add_special_tokens": False, "split_special_tokens": False}
+            return self._encode_for_tool(text, NOT_GIVEN, encoding | as_rendered)
         if not return_dict or {"truncation", "max_length"} & set(options):
             raise ValueError("A chat is returned whole, and as a dict with its times. Drop messages to shorten it.")
         if self.unordered:
@@ -425,7 +494,7 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
             timestamps = [message.get("timestamp") for message in chat]
             timestamps.append(timestamps[-1] if reply_timestamp is NOT_GIVEN else reply_timestamp)
             sources = [message.get("source") for message in chat] + [reply_source]
-            times = parse_times([timestamps], time_format)
+            times = parse_call_times(timestamps, time_format)
             tokens = tokenize_chat(self.tokenizer, chat, split_special_tokens, **options)
             if self.write_date is not None:
                 dates = self._date_tokens(times)
@@ -456,7 +525,7 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
             if length is None:
                 raise ValueError('padding="max_length" needs `max_length`.')
             examples = [self.pad_example(example, length, padding_side) for example in examples]
-        names = [name for name in (*self.model_input_names, "labels") if name in examples[0]]
+        names = [name for name in (*self.model_input_names, "token_type_ids", "labels") if name in examples[0]]
         if not self.sources:
             names.remove("source_ids")
         columns = {name: [example[name].tolist() for example in examples] for name in names}

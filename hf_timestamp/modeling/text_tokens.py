@@ -158,3 +158,20 @@ def tokenize_chat(tokenizer: Any, messages: Messages, split_special_tokens: bool
         message_ends.append(message_end)
     message_index = np.searchsorted(message_ends, np.arange(len(ids)), side="right")
     return ChatTokens(ids, message_index, is_reply, content_starts=np.array([*content_starts, len(ids)]))
+
+
+def truncate_pair(first: list[int], second: list[int], room: int, strategy: bool | str, side: str) -> list[list[int]]:
+    """A pair's tokens, cut to `room` together. `strategy` and `side` are a tokenizer's `truncation` and its side."""
+    if strategy == "only_first":
+        lengths = room - len(second), len(second)
+    elif strategy == "only_second":
+        lengths = len(first), room - len(first)
+    else:
+        shorter = min(len(first), len(second), room // 2)
+        lengths = (shorter, room - shorter) if len(first) <= len(second) else (room - shorter, shorter)
+    if min(lengths) < 0:
+        raise ValueError(f"max_length leaves {room} tokens, and truncation={strategy!r} cannot cut a pair to that.")
+    return [
+        ids[:length] if side == "right" else ids[max(len(ids) - length, 0) :]
+        for ids, length in zip((first, second), lengths, strict=True)
+    ]

@@ -26,6 +26,8 @@ UNIT_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 TIME_UNITS = ("year", "yyyymmdd", "spreadsheet", *UNIT_NANOSECONDS)
 
+NOW, UNKNOWN = "now", "unknown"  # in a call, but never in a file
+
 MAX_CHARACTERS = 100
 _ZEROS = str.maketrans("123456789", "0" * 9)
 _MONTHS = "january february march april may june july august september october november december".split()
@@ -510,3 +512,9 @@ def parse_times(chunks: Iterable[Any], form: TimeFormat | None = None) -> np.nda
     An empty value gives `UNKNOWN_TIME`. An unreadable or ambiguous one raises a `TimeError`.
     """
     return read_time_column(chunks, form or TimeFormat())[0]
+
+
+def parse_call_times(values: Sequence[Any], form: TimeFormat | None = None) -> np.ndarray:
+    """`parse_times` for the times of one call, which may also be "now" or "unknown"."""
+    words = {NOW: datetime.now(UTC), UNKNOWN: None}
+    return parse_times([[words.get(value, value) if isinstance(value, str) else value for value in values]], form)

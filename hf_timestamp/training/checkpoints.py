@@ -38,7 +38,8 @@ def saved_processor(name_or_path: str | os.PathLike | None) -> TimestampProcesso
     return TimestampProcessor.from_pretrained(name_or_path)
 
 
-def _require_converted(name_or_path: str | os.PathLike, **hub: Any) -> None:
+def require_converted(name_or_path: str | os.PathLike, **hub: Any) -> None:
+    """Refuses any model but one of ours."""
     if not is_converted(name_or_path, **hub):
         raise ValueError(f"{name_or_path} has no time channel. Make a checkpoint with `hf-timestamp train`.")
 
@@ -48,7 +49,7 @@ def load_any_model(name_or_path: str | os.PathLike, **kwargs: Any) -> Any:
     config = AutoConfig.from_pretrained(name_or_path, trust_remote_code=False)
     if isinstance(config, SeriesConfig):
         return AutoModel.from_pretrained(name_or_path)
-    _require_converted(name_or_path)
+    require_converted(name_or_path)
     return MODEL_FOR_TASK.get(config.task, AutoModelForTokenClassification).from_pretrained(name_or_path, **kwargs)
 
 
@@ -63,7 +64,7 @@ def load_checkpoint(
         kwargs: Passed to `from_pretrained`.
     """
     hub = hub_options(kwargs)
-    _require_converted(name_or_path, **hub)
+    require_converted(name_or_path, **hub)
     config = TimestampConfig.from_pretrained(name_or_path, **hub)
     processor = TimestampProcessor.from_pretrained(name_or_path, **hub)
     if config.task != TimestampForCausalLM.task:

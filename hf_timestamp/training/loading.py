@@ -22,7 +22,8 @@ def choose_dtype(settings: LoadSettings, device: torch.device, is_frozen: bool) 
     return settings.dtype or ("bfloat16" if is_frozen and has_bfloat16 else None)
 
 
-def _options(settings: LoadSettings, device: torch.device, dtype: str | None) -> dict[str, Any]:
+def loading_options(settings: LoadSettings, device: torch.device, dtype: str | None) -> dict[str, Any]:
+    """The arguments of `from_pretrained`. Without a `dtype`, the weights keep their own."""
     options: dict[str, Any] = {"dtype": dtype or "auto"}
     if device.type != "cpu" or settings.load_in_4bit:
         options["device_map"] = {"": device}
@@ -37,7 +38,7 @@ def _options(settings: LoadSettings, device: torch.device, dtype: str | None) ->
 
 def inference_options(settings: LoadSettings, device: torch.device) -> dict[str, Any]:
     """The arguments of `from_pretrained` for a model that is only run."""
-    return _options(settings, device, choose_dtype(settings, device, is_frozen=True))
+    return loading_options(settings, device, choose_dtype(settings, device, is_frozen=True))
 
 
 def training_options(settings: RunSettings, args: TrainingArguments) -> dict[str, Any]:
@@ -55,4 +56,4 @@ def training_options(settings: RunSettings, args: TrainingArguments) -> dict[str
     if "flash" in (settings.attn_implementation or "") and dtype == "float32" and args.mixed_precision == "no":
         raise ValueError("Flash attention needs half precision. Add --bf16 or --dtype bfloat16.")
     # FSDP moves each process's shards to its device, which need not have room for the whole model.
-    return _options(settings, torch.device("cpu") if is_sharded else args.device, dtype)
+    return loading_options(settings, torch.device("cpu") if is_sharded else args.device, dtype)

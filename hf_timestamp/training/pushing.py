@@ -11,7 +11,8 @@ from typing import Any
 from huggingface_hub import HfApi
 from transformers import Trainer
 
-from ..modeling.hub import open_repository, refuse_adapter_over_model, upload_checkpoint
+from ..modeling.hub import refuse_adapter_over_model, upload_checkpoint
+from ..modeling.private_push import open_repository
 from .checkpoints import copy_for_upload, push_checkpoint
 
 logger = logging.getLogger(__name__)
