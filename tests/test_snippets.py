@@ -169,7 +169,7 @@ def run_command(words, monkeypatch, capfd):
         assert words[0] == "python"
         smaller = QUICK if words[1] == "scripts/benchmark.py" else ["--rows", "300"] * ("--rows" in words)
         monkeypatch.setattr(sys, "argv", [*words[1:], *smaller])
-        runpy.run_path(ROOT / words[1], run_name="__main__")
+        runpy.run_path(str(ROOT / words[1]), run_name="__main__")
         expected = NUMBER
     output = capfd.readouterr().out
     assert re.search(expected, output, re.S), (words, output)

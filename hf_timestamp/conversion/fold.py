@@ -83,8 +83,8 @@ def _read_inputs(
             hooks.enter_context(layer.register_forward_pre_hook(lambda layer, args: inputs[layer].add(args[0])))
         for batch in batches:
             output, _ = model.run_decoder(batch | {"use_cache": False})
-            if head in inputs and output_shift is not None:
-                inputs[head].add(output[0] - output_shift)
+            if head in inputs:
+                inputs[head].add(output[0] if output_shift is None else output[0] - output_shift)
     return inputs
 
 

@@ -5,9 +5,11 @@ import json
 from typing import Any
 
 from tokenizers import processors
+from transformers import PreTrainedTokenizerFast
 
 from ..modeling.processing_timestamp import TimestampProcessor
 
+KEPT_SETTINGS = ("model_max_length", "model_input_names", "padding_side", "clean_up_tokenization_spaces")
 # The first message is rebuilt from literals, the one form that llama.cpp's Jinja has too.
 DATE_FIRST_MESSAGE = """\
 {%- if messages[0]['content'] is string -%}
@@ -48,13 +50,19 @@ def _chat_template(processor: TimestampProcessor, date: str) -> Any:
     return preamble + template
 
 
-def _open_texts_with(tokenizer: Any, opening_ids: list[int]) -> None:
+def _opening_texts_with(tokenizer: Any, opening_ids: list[int]) -> Any:
+    """It is of the generic class, since GPT-NeoX's own would drop the opening as it loads."""
     tokens = tokenizer.convert_ids_to_tokens(opening_ids)
     name = tokens[0] if len(tokens) == 1 else "opening"
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
         single=[name, "$A"],
         pair=[name, "$A", "$B:1"],
         special_tokens=[{"id": name, "ids": opening_ids, "tokens": tokens}],
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer.backend_tokenizer,
+        **tokenizer.special_tokens_map,
+        **{name: getattr(tokenizer, name) for name in KEPT_SETTINGS},
     )
 
 
@@ -65,11 +73,11 @@ def stock_tokenizer(processor: TimestampProcessor, time_us: int) -> Any:
     tokenizer.init_kwargs.pop("processor_class", None)
     tokenizer._processor_class = None
     date = processor.date_line(time_us)
-    tokenizer.chat_template = _chat_template(processor, date)
     opening_ids = [*processor.prefix_ids, *processor.tokenize([date])[0]]
     if tokenizer("a")["input_ids"] != [*opening_ids, *processor.tokenize(["a"])[0]]:
-        _open_texts_with(tokenizer, opening_ids)
+        tokenizer = _opening_texts_with(tokenizer, opening_ids)
         # llama.cpp knows no other opening. It would put this before a chat too, where the processor puts nothing.
         if len(processor.prefix_ids) == 1 and _own_template(processor) is None:
             tokenizer.bos_token_id = processor.prefix_ids[0]
+    tokenizer.chat_template = _chat_template(processor, date)
     return tokenizer

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import AutoTokenizer
 
 from ..conversion.fold import fold_time, require_foldable, stock_model
 from ..conversion.stock_tokenizer import stock_tokenizer
@@ -121,6 +122,8 @@ def _export(model: Any, processor: TimestampProcessor, folder: Path, event: dict
         staged = Path(scratch, "model")
         stock.save_pretrained(staged)
         tokenizer.save_pretrained(staged)
+        if AutoTokenizer.from_pretrained(staged)("a")["input_ids"] != tokenizer("a")["input_ids"]:
+            raise ValueError(f"The tokenizer of a {stock.config.model_type} would lose its start token or its date.")
         write_export_card(staged, model.config, event["timestamps"], source, divergence)
         folder.mkdir(exist_ok=True)
         for path in sorted(staged.iterdir(), key=lambda path: path.name == "config.json"):  # nothing loads without it

@@ -7,9 +7,16 @@ import sys
 import pytest
 import torch
 from helpers import CHAT_TEMPLATE, ONE_THREAD, close, refusal, saved_adapter, us
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GemmaTokenizer,
+    GPTNeoXTokenizer,
+    LlamaTokenizer,
+    Qwen2Tokenizer,
+)
 
-from hf_timestamp import export_checkpoint
+from hf_timestamp import TimestampProcessor, export_checkpoint
 from hf_timestamp.cli.main import main
 from hf_timestamp.conversion.stock_tokenizer import stock_tokenizer
 from hf_timestamp.training import export
@@ -46,7 +53,7 @@ def divergence(model, processor, folder, time, source=None):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "qwen2", "qwen3", "gemma2", "gemma3_text", "mistral", "mixtral", "gpt_neox", "gpt2"]
+    "family", ["llama", "qwen2", "qwen3", "gemma2", "gemma3_text", "mistral", "mixtral", "gpt_neox", "gpt2", "falcon"]
 )
 def test_an_export_predicts_as_the_model_does_at_its_time_and_source(saved, tmp_path, family):
     model, processor = saved(family=family)
@@ -121,6 +128,14 @@ def test_the_tokenizer_and_its_chat_template_open_as_the_processor_does(convert,
     processor.chat_template = CHAT_TEMPLATE
     ours = processor.apply_chat_template([each | {"timestamp": "2003"} for each in chat], add_generation_prompt=True)
     assert [reloaded("chat").apply_chat_template(chat, add_generation_prompt=True).input_ids] == ours.input_ids
+
+
+@pytest.mark.parametrize("kind", [GPTNeoXTokenizer, Qwen2Tokenizer, GemmaTokenizer, LlamaTokenizer])
+def test_a_familys_own_tokenizer_class_keeps_the_opening(tmp_path, kind):
+    vocab = {token: number for number, token in enumerate(["<unk>", "<s>", "</s>", *"▁\nĊHi023"])}
+    processor = TimestampProcessor(kind(vocab=vocab, merges=[]), start_token=True, write_date="%Y")
+    stock_tokenizer(processor, us("2003")).save_pretrained(tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path)(["Hi"]).input_ids == processor("Hi", "2003").input_ids
 
 
 def test_the_written_date_alone_changes_no_weight(saved, tmp_path):
