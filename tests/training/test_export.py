@@ -132,7 +132,7 @@ def test_the_tokenizer_and_its_chat_template_open_as_the_processor_does(convert,
 
 @pytest.mark.parametrize("kind", [GPTNeoXTokenizer, Qwen2Tokenizer, GemmaTokenizer, LlamaTokenizer])
 def test_a_familys_own_tokenizer_class_keeps_the_opening(tmp_path, kind):
-    vocab = {token: number for number, token in enumerate(["<unk>", "<s>", "</s>", *"▁\nĊHi023"])}
+    vocab = {token: number for number, token in enumerate(["<unk>", "<s>", "</s>", *"▁\nĊHia023"])}
     processor = TimestampProcessor(kind(vocab=vocab, merges=[]), start_token=True, write_date="%Y")
     stock_tokenizer(processor, us("2003")).save_pretrained(tmp_path)
     assert AutoTokenizer.from_pretrained(tmp_path)(["Hi"]).input_ids == processor("Hi", "2003").input_ids
