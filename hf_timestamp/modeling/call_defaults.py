@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.utils import cached_file
@@ -33,9 +34,11 @@ def resolve_defaults(config: TimestampConfig, sources: list[str], time_defaults:
         if time_us == UNKNOWN_TIME:
             config.default_timestamp = UNKNOWN
         elif not _means_alone(text, time_us):
-            config.default_timestamp = format_time(time_us) + ("Z" if len(format_time(time_us)) > 10 else "")
-    config.default_source_ids = {}
-    if (name := config.default_source) is not None:
+            config.default_timestamp = f"{np.datetime64(time_us, 'us')}Z"
+    name = config.default_source
+    if name is None:
+        config.default_source_ids = {}
+    elif not config.default_source_ids.get(name):  # an id never changes, and an adapter's base may lack the name
         names = SourceNames(sources)
         names.report_unknown([name])
         config.default_source_ids = {name: int(names.look_up([name])[0])}

@@ -134,8 +134,7 @@ class TimestampWrapper(PeftSupport, TimestampPreTrainedModel):
         model.config.update(given)
         if name is not None and any(getattr(model.config, setting) is not None for setting in DEFAULTS):
             reading = saved_reading(name, **hub_options(kwargs))
-            if reading or model.config.default_source not in model.config.default_source_ids:
-                resolve_defaults(model.config, reading.get("sources", []), reading.get("time_defaults"))
+            resolve_defaults(model.config, reading.get("sources", []), reading.get("time_defaults"))
         model._take_defaults(model.config)
         return loaded
 

@@ -407,7 +407,18 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
         timestamps = timestamp if timestamps is NOT_GIVEN else timestamps
         sources = source if sources is None else sources
         if time_format.keys() & OPTION_GROUPS:
-            options = {"sources": sources, "text_pair": text_pair, "return_tensors": return_tensors}
+            options = {
+                "sources": sources,
+                "text_pair": text_pair,
+                "padding": padding,
+                "padding_side": padding_side,
+                "truncation": truncation,
+                "truncation_side": truncation_side,
+                "max_length": max_length,
+                "add_special_tokens": add_special_tokens,
+                "split_special_tokens": split_special_tokens,
+                "return_tensors": return_tensors,
+            }
             return self._encode_for_tool(text, timestamps, options | _ungrouped(time_format))
         form = self.time_format(**time_format)
         if timestamps is NOT_GIVEN:

@@ -29,6 +29,15 @@ FITTED_TEXTS = 96
 MEASURED_TEXTS = 16
 TEXTS_AT_ONCE = 8
 CLOSE_NATS = 0.01
+# In place of whatever the model's generation config prefers.
+PLAIN_SAMPLING = {
+    "do_sample": True,
+    "num_beams": 1,
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "repetition_penalty": 1.0,
+}
 
 
 @dataclass(frozen=True)
@@ -80,7 +89,7 @@ def _sample_texts(model: Any, tokenizer: Any, event: dict[str, int]) -> Tensor:
     chat = tokenizer.apply_chat_template([{"role": "user", "content": "\0"}], tokenize=False).partition("\0")[0]
     openings = [tokenizer("")["input_ids"], tokenizer(chat, add_special_tokens=False)["input_ids"]]
     length = max(map(len, openings)) + SAMPLE_TOKENS
-    sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
+    length = min(length, getattr(model.config.get_text_config(), "max_position_embeddings", None) or length)
     parts = []
     with torch.random.fork_rng():
         torch.manual_seed(0)
@@ -89,7 +98,7 @@ def _sample_texts(model: Any, tokenizer: Any, event: dict[str, int]) -> Tensor:
             inputs = _dated(prompts.to(model.device), event)
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
             new_tokens = length - prompts.shape[1]
-            parts.append(model.generate(**inputs, **sampling, max_new_tokens=new_tokens, eos_token_id=None))
+            parts.append(model.generate(**inputs, **PLAIN_SAMPLING, max_new_tokens=new_tokens, eos_token_id=None))
         return torch.cat(parts)[torch.randperm(count)]
 
 

@@ -69,6 +69,14 @@ def test_an_adapter_takes_defaults_in_the_zone_and_order_of_its_training_file(co
     close(loaded(inputs.input_ids).logits, adapted(**inputs).logits)
 
 
+def test_a_default_in_a_zone_stays_put_from_save_to_save(convert, tmp_path):
+    model, processor = convert()
+    processor.time_defaults = {"timezone": "Asia/Tokyo"}
+    save(model.set_defaults("2003-02-01 09:00"), processor, tmp_path)
+    inputs = processor(TEXT, "2003-02-01 00:00Z", return_tensors="pt")
+    close(AutoModelForCausalLM.from_pretrained(tmp_path)(inputs.input_ids).logits, model(**inputs).logits)
+
+
 def test_now_is_read_at_each_call(convert, monkeypatch):
     class Clock(datetime):
         year_now = 2003
