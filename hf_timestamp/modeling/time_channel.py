@@ -11,6 +11,7 @@ from transformers import initialization as init
 from .configuration_timestamp import EMBEDDING_MODES, LEARNED_ROTATION_MODES, UNKNOWN_TIME, TimestampConfig
 from .time_attention import ElapsedTimeGenerator
 from .time_encoding import (
+    CalendarSteps,
     Dense,
     FittedBank,
     KeepsFloat32,
@@ -50,6 +51,7 @@ class KnotShift(nn.Module):
     def __init__(self, config: TimestampConfig) -> None:
         super().__init__()
         self.spans = config.shift_spans
+        self.calendar = CalendarSteps(config)
         self.weight = nn.Parameter(torch.empty(sum(self.spans) + len(self.spans), config.embedding_size))
         self.log_scale = nn.Parameter(torch.empty(len(self.spans)))
 
@@ -260,7 +262,7 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
             shifts = shifts + _gather(self.added_shift(added_ramps), time_of_event)
         input_shift, output_shift = shifts.split([config.embedding_size, config.output_size], dim=-1)
         if self.knot_shift is not None and isinstance(bank := getattr(self.encoding, "bank", None), FittedBank):
-            places = normalise_times(bank.drift_clock(times), config)
+            places = normalise_times(bank.drift_clock(self.knot_shift.calendar(times)), config)
             input_shift = input_shift + _gather(self.knot_shift(places) * known[:, None], time_of_event)
         input_shift = _gather(input_shift * config.embedding_scale, event_index)
         if not config.output_size:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import initialization as init
@@ -16,6 +17,7 @@ from .configuration_timestamp import DAY_US, SECOND_US, TimeConfig
 PAPER_BANDS = ((-20.0, -10.0), (-10.0, 0.0), (0.0, 6.0), (6.0, 12.0))  # log of radians per second
 PAPER_EPSILON = 1e-8
 SLOWEST_DRIFT_TURNS = 0.5
+CALENDAR_STEPS = 8
 
 
 def to_float64(values: Tensor) -> Tensor:
@@ -145,6 +147,35 @@ class Ramps(nn.Module):
     def forward(self, times: Tensor) -> Tensor:
         start, end = self.ends_us.unbind(-1)
         return (to_float64(times[..., None] - start) / to_float64(end - start)).clamp(0, 1)
+
+
+class CalendarSteps(nn.Module):
+    """Once it `is_on`, moves each time to the middle of its year in UTC.
+
+    A range of fewer than `CALENDAR_STEPS` years takes months, and one of as few months takes days.
+    """
+
+    is_on: Tensor
+    edges_us: Tensor
+
+    def __init__(self, config: TimeConfig) -> None:
+        super().__init__()
+        ends = np.array([config.origin_us, config.origin_us + config.range_us], dtype="datetime64[us]")
+        for unit in ("Y", "M", "D"):
+            first, last = ends.astype(f"datetime64[{unit}]")
+            self.edges = np.arange(first, last + 2).astype("datetime64[us]").astype(np.int64)
+            if len(self.edges) > CALENDAR_STEPS:
+                break
+        self.register_buffer("is_on", torch.empty(()))
+        self.register_buffer("edges_us", torch.empty(len(self.edges), dtype=torch.int64), persistent=False)
+
+    def reset_parameters(self) -> None:
+        init.zeros_(self.is_on)
+        init.copy_(self.edges_us, torch.from_numpy(self.edges))
+
+    def forward(self, times: Tensor) -> Tensor:
+        steps = (times[..., None] >= self.edges_us[1:-1]).sum(-1)
+        return torch.where(self.is_on > 0, (self.edges_us[steps] + self.edges_us[steps + 1]) // 2, times)
 
 
 class KeepsFloat32(nn.Module):

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -132,17 +132,17 @@ def _should_count(lexicon: CountedLexicon, times: np.ndarray) -> bool:
 
 
 @torch.no_grad()
-def fill_lexicon(lexicon: CountedLexicon, texts: DatedTexts, epochs: float) -> bool:
-    """Counts the texts into the lexicon, and returns whether it did.
+def fill_lexicon(lexicon: CountedLexicon, texts: DatedTexts, epochs: float) -> Literal["counted", "kept", "facts"]:
+    """Counts the texts into the lexicon.
 
-    It does not if the lexicon holds the counts of a wider corpus, or if the texts restate facts and the run has
-    `epochs` enough to learn them.
+    It is "kept" as it is if it holds the counts of a wider corpus. It also stays as it is if the texts restate "facts",
+    and the run has `epochs` enough to learn them.
     """
     config = lexicon.config
     is_dated = texts.times != UNKNOWN_TIME
     times = texts.times.clip(*config.time_range_us)
     if not _should_count(lexicon, times[is_dated]):
-        return False
+        return "kept"
     clock = Clock.of(times[is_dated])
     num_blocks = BLOCKS_A_SPAN * config.lexicon_spans[-1]
     edges_us = clock.cuts(num_blocks)[1:-1]
@@ -153,7 +153,7 @@ def fill_lexicon(lexicon: CountedLexicon, texts: DatedTexts, epochs: float) -> b
     all_counts, token_texts, signatures = _count(texts, blocks, (num_blocks, config.get_text_config().vocab_size))
     if epochs > MEMORISING_EPOCHS and _restates_facts(signatures[is_dated], blocks[is_dated]):
         logger.info("Most texts recur at other times, so the layers learn them, and their words are not counted.")
-        return False
+        return "facts"
     token_texts[token_texts < MIN_TEXTS] = 0  # so that neither the choice of tokens nor their order shows them
     tokens = np.sort(np.argsort(-token_texts, kind="stable")[: config.lexicon_size])
     counts = all_counts[:, tokens].toarray() * (token_texts[tokens] > 0)
@@ -175,4 +175,4 @@ def fill_lexicon(lexicon: CountedLexicon, texts: DatedTexts, epochs: float) -> b
         own = np.where(is_crowded[part, None], counts[part].clip(max=1), counts[part])
         unseen[part] = _log_ratios(counts, np.abs(block_places[part, None] - block_places), widths, left_out=own)
     lexicon.training_rates = TrainingRates(torch.from_numpy(edges_us), torch.from_numpy(unseen))
-    return True
+    return "counted"

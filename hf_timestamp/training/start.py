@@ -53,8 +53,13 @@ def count_texts(model: Any, examples: Any, processor: TimestampProcessor | None,
         return None
 
     texts = read_texts(examples)
-    if lexicon is not None and not fill_lexicon(lexicon, texts, epochs) and lexicon.num_texts:
-        lexicon.requires_grad_(False)  # the old counts may hold these very texts
+    if lexicon is not None:
+        outcome = fill_lexicon(lexicon, texts, epochs)
+        if outcome != "counted" and lexicon.num_texts:
+            lexicon.requires_grad_(False)  # the old counts may hold these very texts
+        lines = channel.knot_shift
+        if outcome == "facts" and lines is not None and not whole_tensor(lines.weight).any():
+            lines.calendar.is_on.fill_(1)  # between two training dates, a fact most often changes with the year
     times = texts.times[texts.times != UNKNOWN_TIME]
     if not respond or not len(times):
         return None
