@@ -1,6 +1,6 @@
 """Dates passages of State of the Union addresses that were not trained on."""
 
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import product
 from typing import Any
 
@@ -14,8 +14,6 @@ from hf_timestamp.analysis.dating import (
     CandidateDates,
     coverage,
     dating_curve,
-    discount_length,
-    fit_temperature,
     guesses,
 )
 from hf_timestamp.analysis.passages import Passage
@@ -30,10 +28,6 @@ MODEL = "EleutherAI/pythia-14m"
 WORDS, CONTEXT, YEAR_US = 100, 256, CYCLE_SECONDS["year"] * SECOND_US
 # Of every ten addresses: which one a split takes, and how many of its passages.
 HELD_OUT = {"validation": (2, 6), "test": (7, 10)}
-ARMS = {
-    "embedding": Arm("embedding", sources=False),
-    "text_prefix": Arm("ordinal", sources=False, date_format="Written in %Y."),
-}
 TFIDF_GRID = [
     {"ngrams": ngrams, "width": width, "alpha": alpha}
     for ngrams, width, alpha in product((1, 2, 3), (0, 1, 2, 5), (1, 5, 25, 125))
@@ -66,6 +60,7 @@ def passages(table: pd.DataFrame, words: int = WORDS) -> pd.DataFrame:
     return table.assign(text=runs).explode("text").assign(text=lambda rows: rows.text.str.join(" "))
 
 
+@cache
 def _splits() -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
     table, held = addresses(), {}
     for name, (turn, count) in HELD_OUT.items():
@@ -75,36 +70,35 @@ def _splits() -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
     return table[~(table.index % 10).isin([turn for turn, _ in HELD_OUT.values()])], held
 
 
-def dating_run(arm: str, seed: int, steps: int = -1) -> dict[str, Any]:
-    """Trains for an epoch, and gives each held-out passage's evidence for each cell of time, by each method."""
+def dating_run(seed: int, steps: int = -1, split: str = "test") -> dict[str, Any]:
+    """Trains for an epoch, and gives each passage of the `split` its evidence for each cell of time, by each method."""
     train, held = _splits()
     corpus = load_corpus(train)
     settings = RunSettings(context_length=CONTEXT, sampled_tokens=4096)
     with scratch_arguments(max_steps=steps, learning_rate=1e-4) as args:
-        trainer, _ = train_arm(ComparisonConfig(MODEL, {"train": corpus}, settings, args), ARMS[arm], seed)
-    return {"methods": _curves(trainer.model, trainer.processing_class, arm, corpus, held)}
-
-
-def _curves(model: Any, processor: Any, arm: str, corpus: Any, held: dict[str, pd.DataFrame]) -> dict[str, Any]:
+        config = ComparisonConfig(MODEL, {"train": corpus}, settings, args)
+        trainer, _ = train_arm(config, Arm(RunSettings.mode, sources=False), seed)
+    model, processor = trainer.model, trainer.processing_class
     candidates, wording = CandidateDates.for_model(model.config), count_wording(corpus, processor)
-    methods: dict[str, Any] = {}
-    for name, part in held.items():
-        for text in part.text:
-            passage = RememberedPassage.from_text(model, processor, text)
-            curves = {
-                arm: dating_curve(model, passage, UNKNOWN_SOURCE, candidates, None),
-                f"{arm} with counts": dating_curve(model, passage, UNKNOWN_SOURCE, candidates, wording),
-                "counts alone": discount_length(
-                    wording.evidence(passage.tokens, candidates.times), len(passage.tokens)
-                ),
-            }
-            for method, curve in curves.items():
-                methods.setdefault(method, {}).setdefault(name, []).append(curve.tolist())
-    return methods
+    curves: dict[str, list[list[float]]] = {"the checkpoint alone": [], "with --data": []}
+    for text in held[split].text:
+        passage = RememberedPassage.from_text(model, processor, text)
+        for method, counts in zip(curves, (None, wording), strict=True):
+            curves[method].append(dating_curve(model, passage, UNKNOWN_SOURCE, candidates, counts).tolist())
+    return {"curves": curves}
 
 
 def _years(table: pd.DataFrame) -> np.ndarray:
     return table.timestamp.astype("int64").to_numpy() / YEAR_US
+
+
+@lru_cache(maxsize=1)
+def _tfidf_features(ngrams: int) -> tuple[Any, np.ndarray, dict[str, Any]]:
+    """Those of the training passages, their years, and those of each held-out split."""
+    train, held = _splits()
+    train, words = passages(train), TfidfVectorizer(ngram_range=(1, ngrams), sublinear_tf=True, min_df=2)
+    features = words.fit_transform(train.text)
+    return features, _years(train), {name: words.transform(part.text) for name, part in held.items()}
 
 
 def tfidf_run(ngrams: int, width: float, alpha: float, steps: int | None = None) -> dict[str, Any]:
@@ -112,15 +106,14 @@ def tfidf_run(ngrams: int, width: float, alpha: float, steps: int | None = None)
 
     `steps` limits the solver's.
     """
-    train, held = _splits()
-    train, words = passages(train), TfidfVectorizer(ngram_range=(1, ngrams), sublinear_tf=True, min_df=2)
-    years = targets = _years(train)
+    features, years, held = _tfidf_features(ngrams)
+    targets = years
     centres = np.arange(years.min(), years.max(), 2.0)
     if width:
         targets = np.exp(-0.5 * ((years[:, None] - centres) / width) ** 2)
         targets /= targets.mean(axis=0) ** 0.5
-    ridge = Ridge(alpha, tol=1e-2, max_iter=steps).fit(words.fit_transform(train.text), targets)
-    found = {name: ridge.predict(words.transform(part.text)) for name, part in held.items()}
+    ridge = Ridge(alpha, tol=1e-2, max_iter=steps).fit(features, targets)
+    found = {name: ridge.predict(part) for name, part in held.items()}
     return {name: (centres[scores.argmax(1)] if width else scores).tolist() for name, scores in found.items()}
 
 
@@ -135,14 +128,10 @@ def dating_tables(runner: Runner) -> str:
     candidates = CandidateDates.for_model(
         TimestampConfig(origin_us=first, range_us=last - first, quantiles_us=quantiles_us)
     )
-    runs = runner.run(dating_run, (({"arm": arm}, {"arm": arm, "seed": 0}) for arm in ARMS))
-    for method, curves in {name: found for methods in runs.methods for name, found in methods.items()}.items():
-        temperature = fit_temperature(candidates, curves["validation"], truth["validation"], DATING_LEVEL)
-        temperature = DATING_TEMPERATURE if method.startswith("embedding") else temperature  # ours as it is shipped
-        bounds = guesses(candidates, curves["test"], temperature, DATING_LEVEL)
+    for method, curves in runner.run(dating_run, [({}, {"seed": 0})]).curves[0].items():
+        bounds = guesses(candidates, curves, DATING_TEMPERATURE, DATING_LEVEL)
         errors[method], width = np.abs(bounds[:, 1] - truth["test"]) / YEAR_US, np.median(np.ptp(bounds, axis=1))
         found = {
-            "temperature": temperature,
             "covered": coverage(bounds, truth["test"]),
             "median width": width / YEAR_US,
         }
