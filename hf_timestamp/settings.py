@@ -149,6 +149,14 @@ class RunSettings(LoadSettings):
         metavar="RANK",
     )
     freeze_backbone: bool = _setting(False, "train the time channel alone", group="training", action="store_true")
+    past: str | None = _setting(
+        None,
+        "when --model is a checkpoint: keep its predictions for the old range, or let them change",
+        group="further",
+        shown_default="keep, if every event is later than that range",
+        choices=("keep", "change"),
+    )
+    update_rank: int = _setting(32, "that of an update that keeps the past", group="further", type=int, metavar="RANK")
     time_learning_rate: float = _setting(
         3e-3, "that of the time and source parameters", group="training", type=float, metavar="RATE"
     )

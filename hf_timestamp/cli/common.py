@@ -11,7 +11,7 @@ import pandas as pd
 
 from ..analysis.passages import one_line
 from ..data.corpus import MissingColumnError, load_corpus
-from ..modeling.hub import SCORE_TITLES, Scores
+from ..modeling.hub import FURTHER, SCORE_TITLES, Scores, describe_further
 from ..modeling.processing_timestamp import TimestampProcessor
 from ..settings import LoadSettings, flag_fields
 
@@ -70,11 +70,15 @@ def _read(options: Namespace, source: str | None, time_defaults: dict[str, Any] 
 
 
 def print_scores(scores: Scores) -> None:
-    """Prints a row for each split, if there is one."""
+    """Prints a row for each split, if there is one, and what further training has changed."""
+    scores = dict(scores)
+    further = scores.pop(FURTHER, None)
     if scores:
         names = {name: title.lower() for name, title in SCORE_TITLES.items()}
         table = pd.DataFrame.from_dict(scores, orient="index").rename(columns=names, index={"heldout": "held-out"})
         print(f"\nLoss in nats per token (lower is better)\n{table.to_string(float_format='{:.4f}'.format)}")
+    if further:
+        print(f"\n{describe_further(further)}")
 
 
 def plots() -> Any:

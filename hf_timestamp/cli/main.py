@@ -34,7 +34,13 @@ from ..settings import (
 
 logger = logging.getLogger(__name__)
 
-SETTING_GROUPS = {"conversion": "time channel", "training": "training", "examples": "examples", "loading": "loading"}
+SETTING_GROUPS = {
+    "conversion": "time channel",
+    "training": "training",
+    "further": "training further",
+    "examples": "examples",
+    "loading": "loading",
+}
 USUAL_ARMS = [*MODES, TEXT_PREFIX]
 ARMS = USUAL_ARMS + ["default", "default_with_date"] + [f"generator_{name}" for name in GENERATORS]
 
@@ -144,7 +150,7 @@ def _train(parser: ArgumentParser) -> None:
 def _compare(parser: ArgumentParser) -> None:
     _add_corpus(parser)
     _add_run(parser)
-    _add_settings(parser, COMPARE_SETTINGS, skip=("write_date", "generator", "time_scales"))
+    _add_settings(parser, COMPARE_SETTINGS, skip=("write_date", "generator", "time_scales", "past", "update_rank"))
     group = parser.add_argument_group("comparison")
     _add(
         group,

@@ -37,7 +37,7 @@ CHECK_LENGTH = 8
 CHECK_PROMPT_LENGTH = 5
 
 
-def _sample_ids(backbone: Any, count: int) -> Tensor:
+def sample_ids(backbone: Any, count: int) -> Tensor:
     """Ordinary token ids (1, count), away from the special ones at either end of the vocabulary."""
     size = backbone.config.get_text_config().vocab_size
     ids = torch.randint(size // 8, size // 2, (1, count), generator=torch.Generator().manual_seed(0))
@@ -70,7 +70,7 @@ def runnable_attention(backbone: Any, config: TimestampConfig) -> Iterator[None]
 @torch.no_grad()
 def measure_input(backbone: Any, encoding_dim: int) -> tuple[int, float]:
     """The width of the token embeddings, and a unit in proportion to their size."""
-    embedded = backbone.get_input_embeddings()(_sample_ids(backbone, 512)).float()
+    embedded = backbone.get_input_embeddings()(sample_ids(backbone, 512)).float()
     return embedded.shape[-1], INPUT_GAIN * embedded.square().mean().sqrt().item() / encoding_dim**0.5
 
 
@@ -84,7 +84,7 @@ def has_plain_head(backbone: Any) -> bool:
         seen.append(output[0].mul_(100).clone())
 
     with find_decoder(backbone).register_forward_hook(magnify):
-        logits = backbone(input_ids=_sample_ids(backbone, 2)).logits
+        logits = backbone(input_ids=sample_ids(backbone, 2)).logits
     if type(head) is not torch.nn.Linear or len(seen) != 1 or seen[0].shape != (1, 2, head.in_features):
         return False
     return torch.equal(head(seen[0].to(backbone.dtype)).float().cpu(), logits.float().cpu())
@@ -99,7 +99,7 @@ def measure_output(backbone: Any, encoding_dim: int) -> tuple[int, float]:
         if OUTPUT_SHIFT_KEYWORD in kwargs and "last_hidden_state" in output:
             widths.append(output[0].shape[-1])
 
-    ids = _sample_ids(backbone, 2)
+    ids = sample_ids(backbone, 2)
     head = backbone.get_output_embeddings()
     with find_decoder(backbone).register_forward_hook(note, with_kwargs=True):
         try:
@@ -113,11 +113,21 @@ def measure_output(backbone: Any, encoding_dim: int) -> tuple[int, float]:
     return widths[0], OUTPUT_GAIN / spread / encoding_dim**0.5
 
 
+def state_unit(states: Tensor) -> float:
+    """A unit for weights that read these last hidden states: with it, weights of ±1 give at most about 1."""
+    return 1 / states.float().abs().sum(-1).mean().item()
+
+
 @torch.no_grad()
 def measure_states(backbone: Any) -> float:
-    """A unit for weights that read the last hidden states: with it, weights of ±1 give at most about 1."""
-    states = find_decoder(backbone)(input_ids=_sample_ids(backbone, CHECK_LENGTH))[0]
-    return 1 / states.float().abs().sum(-1).mean().item()
+    """The `state_unit` of a backbone."""
+    return state_unit(find_decoder(backbone)(input_ids=sample_ids(backbone, CHECK_LENGTH))[0])
+
+
+def attention_modules(decoder: Any) -> dict[str, Any]:
+    """Those that are a direct part of a layer, by name."""
+    parts = {name: module for name, module in decoder.named_modules() if re.fullmatch(r"\w+\.\d+\.\w+", name)}
+    return {name: module for name, module in parts.items() if type(module).__name__.endswith("Attention")}
 
 
 @torch.no_grad()
@@ -133,12 +143,10 @@ def find_shifted_layers(backbone: Any, width: int) -> list[str]:
         if LAYER_SHIFT_KEYWORD in kwargs and isinstance(output, tuple) and output[0].shape == (1, 2, width):
             reached.append(name)
 
-    ids = _sample_ids(backbone, 2)
+    ids = sample_ids(backbone, 2)
     with ExitStack() as hooks:
-        for name, module in decoder.named_modules():
-            is_part_of_layer = re.fullmatch(r"\w+\.\d+\.\w+", name)
-            if is_part_of_layer and type(module).__name__.endswith("Attention"):
-                hooks.enter_context(module.register_forward_hook(partial(note, name), with_kwargs=True))
+        for name, module in attention_modules(decoder).items():
+            hooks.enter_context(module.register_forward_hook(partial(note, name), with_kwargs=True))
         backbone(input_ids=ids, **{LAYER_SHIFT_KEYWORD: ids})
     names = list(dict.fromkeys(reached))
     return names[: math.ceil(SHIFTED_SHARE * len(names))]
@@ -171,7 +179,7 @@ class ConversionCheck:
     @torch.no_grad()
     def __init__(self, backbone: Any, config: TimestampConfig) -> None:
         device = input_device(backbone)
-        self.ids = _sample_ids(backbone, CHECK_LENGTH)
+        self.ids = sample_ids(backbone, CHECK_LENGTH)
         span_us = config.range_us if config.range_us > 1 else round(config.generator_seconds[1] * 1e6)
         steps = torch.arange(1, CHECK_LENGTH + 1).clamp(max=CHECK_LENGTH - 1)  # the last token will inherit its time
         self.times = (config.origin_us + span_us // 11 * steps)[None].to(device)

@@ -1,4 +1,4 @@
-"""At one time and source, the time channel is a set of biases. This folds them into the backbone's own weights.
+"""At one time and source, the channel is biases and low-rank changes. This folds them into the backbone's weights.
 
 A linear layer without a bias takes a bias b as the change b·uᵀ of its weight, where u is fitted so that u·x ≈ 1 for
 the inputs x that the layer gets.
@@ -17,6 +17,8 @@ from transformers.pytorch_utils import Conv1D
 from ..modeling.configuration_timestamp import ROTATION_MODES, TimestampConfig
 from ..modeling.hooks import cache_decode_time
 from ..modeling.time_channel import TimeChannelOutput
+from ..modeling.time_update import LowRank
+from ..modeling.update_hooks import updated_linears
 
 # Of each input's own mean square. It keeps u small, so that the fold survives other text and quantisation.
 RIDGE = 1e-3
@@ -102,11 +104,19 @@ def _fold_embeddings(embeddings: Any, shift: Tensor) -> dict[str, Tensor]:
     return {"weight": embeddings.weight + shift / scale}
 
 
+def _fold_low_rank(layers: list[Any], low_rank: LowRank) -> dict[Any, dict[str, Tensor]]:
+    """Exact. At one time, one update is wholly on."""
+    folded = {}
+    for layer, down, up in zip(layers, low_rank.down, low_rank.up, strict=True):
+        folded[layer] = {"weight": layer.weight + (down @ up.T if isinstance(layer, Conv1D) else up @ down.T)}
+    return folded
+
+
 def _fold_head(head: Any, channel: TimeChannelOutput, inputs: dict[nn.Module, _Inputs]) -> dict[str, Tensor]:
     """The logits are (W + Σ cₗ·aₗᵀ)·(h + shift) + Σ cₗ, where cₗ is a level of the lexicon and aₗ its slopes."""
     weight = head.weight.to(torch.float32, copy=True)
     bias = weight.new_zeros(len(weight))
-    if (lexicon := channel.logit_bias) is not None:
+    for lexicon in channel.logit_biases:
         columns = lexicon.weight * lexicon.features.flatten()
         bias.index_add_(0, lexicon.token_ids, columns.sum(-1))
         if lexicon.slopes is not None:
@@ -127,16 +137,19 @@ def fold_time(model: Any, batches: list[dict[str, Tensor]]) -> dict[str, Tensor]
     first = {name: values[:1] for name, values in batches[0].items()}
     channel = cache_decode_time(model.get_decoder(), first, first["input_ids"])
     projections = _output_projections(model, first) if channel.layer_shift is not None else []
-    has_head_bias = channel.output_shift is not None or channel.logit_bias is not None
+    has_head_bias = channel.output_shift is not None or bool(channel.logit_biases)
     inputs = _read_inputs(model, projections, batches, channel.output_shift) if has_head_bias else {}
 
     folded = {}
+    if channel.low_rank is not None:
+        folded = _fold_low_rank(updated_linears(model.get_decoder(), model.config), channel.low_rank)
     if channel.input_shift is not None:
         embeddings = model.get_input_embeddings()
         folded[embeddings] = _fold_embeddings(embeddings, channel.input_shift.flatten())
     if (layer_shift := channel.layer_shift) is not None:
         for layer, bias in zip(projections, layer_shift.features.flatten() @ layer_shift.weight, strict=True):
-            folded[layer] = _with_bias(layer, layer.weight.float(), bias, inputs)
+            weight = folded[layer]["weight"] if layer in folded else layer.weight.float()
+            folded[layer] = _with_bias(layer, weight, bias, inputs)
     if has_head_bias:
         head = model.get_output_embeddings()
         folded[head] = _fold_head(head, channel, inputs)

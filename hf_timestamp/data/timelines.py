@@ -179,6 +179,7 @@ class TimelineDataset(torch.utils.data.Dataset):
         if not len(times):
             raise ValueError("The corpus has no events.")
         self.processor = processor
+        self.context_length = context_length
         self.sampling = sampling
         self.dropout = dropout
         self.hide_times = hide_times

@@ -64,6 +64,8 @@ CHANNEL_SETTINGS = (
     "lexicon_spans",
     "shifted_layers",
     "shift_spans",
+    "updates",
+    "updated_linears",
 )
 # A saved config that lacks one of these was made without that part.
 _ABSENT_FROM_FORMAT_1: dict[str, Any] = {
@@ -71,6 +73,8 @@ _ABSENT_FROM_FORMAT_1: dict[str, Any] = {
     "lexicon_spans": [],
     "shifted_layers": [],
     "shift_spans": [],
+    "updates": [],
+    "updated_linears": [],
 }
 
 
@@ -133,6 +137,7 @@ class TimeConfig(transformers.PreTrainedConfig):
     def time_range_us(self) -> tuple[int, int]:
         """The first and last time of all the training so far."""
         added = [time for span in getattr(self, "added_spans_us", ()) for time in span]
+        added += [update["last_us"] for update in getattr(self, "updates", ())]
         return min([self.origin_us, *added]), max([self.origin_us + self.range_us, *added])
 
     @property
@@ -179,6 +184,10 @@ class TimestampConfig(TimeConfig):
         lexicon_size: The number of tokens whose logits follow the time directly.
         lexicon_spans: The spans of its coarse and its fine level. It has none if it is learned, and not counted.
         added_spans_us: The stretches of time that later training added, each from its end nearer the first range.
+        updates: For each later span that was learned apart from the past: `after_us`, the last time at which it is
+            idle, its events' `first_us`, `last_us` and `num_events`, and its `num_sources` and `rank`.
+        updated_linears: The name within the decoder, the inputs and the outputs of each linear layer that they change.
+        updated_attentions: The names of the attention modules through which they reach those.
         num_events, quantiles_us: The number of training events, and times that cut them into equal shares.
         trained_spans_us: The stretches of time, ends included, that hold every event that these weights were trained
             on, here or in an earlier run. None if there is no record.
@@ -219,6 +228,9 @@ class TimestampConfig(TimeConfig):
     lexicon_size: int = 0
     lexicon_spans: list[int] = field(default_factory=list)
     added_spans_us: list[list[int]] = field(default_factory=list)
+    updates: list[dict[str, int]] = field(default_factory=list)
+    updated_linears: list[list[Any]] = field(default_factory=list)
+    updated_attentions: list[str] = field(default_factory=list)
     num_events: int = 0
     quantiles_us: list[int] = field(default_factory=list)
     trained_spans_us: list[list[int]] | None = None

@@ -24,6 +24,7 @@ from .time_channel import LayerShift, TimeChannel, TimeChannelOutput
 from .time_encoding import check_timestamps
 from .time_lexicon import LogitBias
 from .time_rope import Rope, backbone_rope, rope_layer_types, rotate_rope
+from .update_hooks import LOW_RANK_KEYWORD, attach_update_hooks
 
 # The turned (cos, sin) of each layer type travel from the decoder to its layers under this keyword.
 ROPE_KEYWORD = "timed_position_embeddings"
@@ -60,6 +61,7 @@ def attach_time_channel(decoder: Any, config: TimestampConfig) -> None:
         decoder.register_forward_hook(_shift_after_decoder, with_kwargs=True)
     for index, name in enumerate(config.shifted_layers):
         decoder.get_submodule(name).register_forward_hook(_ShiftAttention(index), with_kwargs=True)
+    attach_update_hooks(decoder, config)
     if config.rotates_rope:
         _hook_layers(decoder)
     if config.generator in BIAS_GENERATORS:
@@ -235,7 +237,8 @@ def cache_decode_time(decoder: Any, time_inputs: dict[str, Tensor], tokens: Tens
         return tokens.new_full((len(tokens), 1), TIME_INPUTS[name], dtype=torch.int64)
 
     timestamps = last_column("timestamps")
-    return decoder.time_channel(timestamps, last_column("source_ids"), torch.zeros_like(timestamps, dtype=torch.bool))
+    output = decoder.time_channel(timestamps, last_column("source_ids"), torch.zeros_like(timestamps, dtype=torch.bool))
+    return output if output.low_rank is None else output._replace(low_rank=output.low_rank.to(decoder.dtype))
 
 
 def _check_position_limit(decoder: Any, inputs: dict[str, Any], positions: Tensor) -> None:
@@ -268,6 +271,11 @@ def _as_decoder_inputs(decoder: Any, output: TimeChannelOutput, embeds: Tensor, 
             inputs["inputs_embeds"] = inputs["inputs_embeds"] + 0 * layer_shift.weight.sum().to(embeds)
             layer_shift = layer_shift._replace(weight=layer_shift.weight.detach())
         inputs[LAYER_SHIFT_KEYWORD] = layer_shift
+    if config.updated_attentions:
+        first_layer = decoder.get_submodule(config.updated_attentions[0].rpartition(".")[0])
+        if output.low_rank is not None and output.low_rank.up[0].requires_grad and _is_reentrant(first_layer):
+            raise ValueError("Reentrant checkpointing cannot train an update. Pass use_reentrant=False.")
+        inputs[LOW_RANK_KEYWORD] = output.low_rank
     if config.rotates_rope:
         inputs[ROPE_KEYWORD] = {}
         for layer_type in rope_layer_types(decoder):
@@ -282,7 +290,7 @@ def _as_decoder_inputs(decoder: Any, output: TimeChannelOutput, embeds: Tensor, 
 
 def inject_time(
     decoder: Any, inputs: dict[str, Any], decode_time: TimeChannelOutput | None = None
-) -> tuple[dict[str, Any], LogitBias | None]:
+) -> tuple[dict[str, Any], tuple[LogitBias, ...]]:
     """Replaces `input_ids` and the `TIME_INPUTS` with `inputs_embeds`, the turned RoPE and the keys' bias.
 
     Args:
@@ -312,7 +320,7 @@ def inject_time(
         _check_position_limit(decoder, inputs, positions)
     inputs |= _as_decoder_inputs(decoder, output, inputs["inputs_embeds"], positions)
     consumed = ("input_ids", *TIME_INPUTS)
-    return {name: value for name, value in inputs.items() if name not in consumed}, output.logit_bias
+    return {name: value for name, value in inputs.items() if name not in consumed}, output.logit_biases
 
 
 def _inject_before_decoder(decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict] | None:

@@ -42,6 +42,14 @@ Made with hf_timestamp. It needs torch and transformers{{ ", and peft" if config
 |---|---|
 {% for fact, value in facts.items() %}| {{ fact }} | {{ value }} |
 {% endfor %}
+{% if updates -%}
+## Updates
+
+Each learned a later span, in weights that are idle at every earlier date.
+
+{{ updates }}
+
+{% endif -%}
 ## Use
 
 ```python
@@ -66,6 +74,9 @@ The loss in nats per token, on events that neither this run nor an earlier one t
 {{ scores }}
 {% else -%}
 None were measured for these weights.
+{% endif -%}
+{% if further %}
+{{ further }}
 {% endif %}
 ## Limits
 
@@ -104,6 +115,7 @@ SCORE_TITLES = {"loss": "True dates", "loss_shuffled_dates": "Shuffled dates", "
 _SPLIT_TITLES = {"heldout": "Held-out spans", "future": "Future"}
 
 Scores = dict[str, dict[str, float]]  # for each split, what `evaluate` gives
+FURTHER = "further"  # beside the splits: what a run changed in the checkpoint that it started from
 
 
 def _escape(value: str) -> str:
@@ -181,6 +193,23 @@ def _score_table(scores: Scores) -> str:
     return markdown_table(["Split", *(SCORE_TITLES[name] for name in names), "Tokens"], rows)
 
 
+def describe_further(further: dict[str, float]) -> str:
+    """The entry `FURTHER` of the scores, in words."""
+    events = "held-out events" if further["is_unseen"] else "events that it trained on"
+    return (
+        f"This run took the loss on the new {events} from {further['loss_before']:.3f} to {further['loss']:.3f}. "
+        f"On the old range, a sample of logits moved by at most {further['old_logit_change']:.2g}."
+    )
+
+
+def _update_table(config: TimestampConfig) -> str:
+    rows = [
+        [number, format_time(update["first_us"]), format_time(update["last_us"]), f"{update['num_events']:,}"]
+        for number, update in enumerate(config.updates, 1)
+    ]
+    return markdown_table(["Update", "First event", "Last event", "Events"], rows)
+
+
 def _licence_fields(config: TimestampConfig) -> dict[str, Any]:
     """The base model's, with a link only to an address or to the copy that goes with the card."""
     fields = dict(config.base_model_license)
@@ -202,6 +231,8 @@ def _render_card(config: TimestampConfig, name: str, scores: Scores | None = Non
         base_model_relation=relation if config.base_model_name else None,
         **_licence_fields(config),
     )
+    scores = dict(scores or {})
+    further = scores.pop(FURTHER, None)
     middle_date = format_time(sum(config.time_range_us) // 2)[:10]
     card = ModelCard.from_template(
         metadata,
@@ -211,6 +242,8 @@ def _render_card(config: TimestampConfig, name: str, scores: Scores | None = Non
         auto_class=next(auto for auto, path in config.auto_map.items() if path.endswith(f".{config.architectures[0]}")),
         example_time=f'"{middle_date}"' if config.uses_time else "None",
         scores=_score_table(scores) if scores else None,
+        updates=_update_table(config) if config.updates else None,
+        further=describe_further(further) if further else None,
     )
     return _with_repo_name(_sealed(str(card)), name)
 

@@ -23,6 +23,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from .checkpoint_files import ADAPTER_CONFIG, MODEL_WEIGHT_FILES, WeightsOrigin, find_files, hub_options, locate
 from .placement import plain_view, whole_tensor
+from .time_lexicon import widen
 
 CHANNEL_MODULE = "time_channel"
 OWN_BASE = "./base"  # in an adapter's folder, for weights that exist nowhere else
@@ -356,11 +357,11 @@ class _LexiconView:
         return getattr(self.model, name)
 
     def base_model(self, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
-        output, logit_bias = self.model.run_decoder(kwargs | {"input_ids": input_ids})
+        output, biases = self.model.run_decoder(kwargs | {"input_ids": input_ids})
         head = self.model.get_output_embeddings()
         weight = whole_tensor(head.weight)
-        output["last_hidden_state"], columns = logit_bias.widen(output[0], weight)
-        self.head.weight = torch.cat([weight, columns], dim=-1)
+        output["last_hidden_state"], blocks = widen(biases, output[0], weight)
+        self.head.weight = torch.cat([weight, *blocks], dim=-1)
         self.head.bias = head.bias
         return output
 

@@ -226,10 +226,10 @@ class TimestampForEventLabels(TimestampWrapper):
         earlier_labels = labels if earlier_labels is None else earlier_labels
         if earlier_labels is not None and self.label_embedding is not None:
             inputs = self._with_earlier_labels(inputs, earlier_labels)
-        inputs, logit_bias = inject_time(self.decoder, inputs | kwargs | {"use_cache": False})
+        inputs, biases = inject_time(self.decoder, inputs | kwargs | {"use_cache": False})
         logits = self.label_head(self.decoder(**inputs)[0])
-        if logit_bias is not None:
-            logits = logit_bias.add_to(logits)
+        for bias in biases:
+            logits = bias.add_to(logits)
         if labels is None:
             return TokenClassifierOutput(logits=logits)
         is_scored = labels != IGNORE_INDEX

@@ -25,7 +25,7 @@ from .integrations import TrlSupport
 from .modeling_heads import headless_and_classifier_map
 from .modeling_wrapper import BackboneWrapper
 from .time_channel import TimeChannelOutput
-from .time_lexicon import LogitBias
+from .time_lexicon import LogitBias, widen
 
 
 class TimestampForCausalLM(TrlSupport, BackboneWrapper, GenerationMixin):
@@ -107,31 +107,33 @@ class TimestampForCausalLM(TrlSupport, BackboneWrapper, GenerationMixin):
             logits_to_keep=logits_to_keep,
             **{CACHE_ARGUMENT: cache},
         )
-        inputs, logit_bias = inject_time(self.base_model, inputs | kwargs, decode_time)
+        inputs, biases = inject_time(self.base_model, inputs | kwargs, decode_time)
         if head_loss is not None:
-            return self._forward_without_logits(head_loss, logit_bias, **inputs)
-        if logit_bias is not None:
-            return self._forward_with_lexicon(logit_bias, **inputs)
+            return self._forward_without_logits(head_loss, biases, **inputs)
+        if biases:
+            return self._forward_with_lexicon(biases, **inputs)
         return self.language_model(**inputs)
 
     def _forward_without_logits(
-        self, head_loss: Callable[..., Tensor], logit_bias: LogitBias | None, labels: Tensor, **inputs: Any
+        self, head_loss: Callable[..., Tensor], biases: tuple[LogitBias, ...], labels: Tensor, **inputs: Any
     ) -> CausalLMOutput:
         head = self.get_output_embeddings()
-        hidden_states, weights = self.base_model(**inputs)[0], [head.weight]
-        if logit_bias is not None:
-            hidden_states, columns = logit_bias.widen(hidden_states, head.weight)
-            weights.append(columns)
-        return CausalLMOutput(loss=head_loss(hidden_states, weights, head.bias, labels))
+        hidden_states, blocks = widen(biases, self.base_model(**inputs)[0], head.weight)
+        return CausalLMOutput(loss=head_loss(hidden_states, [head.weight, *blocks], head.bias, labels))
 
     def _forward_with_lexicon(
-        self, logit_bias: LogitBias, labels: Tensor | None = None, return_dict: bool | None = None, **inputs: Any
+        self,
+        biases: tuple[LogitBias, ...],
+        labels: Tensor | None = None,
+        return_dict: bool | None = None,
+        **inputs: Any,
     ) -> Any:
         states = LastStates()
-        if logit_bias.slopes is not None:
+        if any(bias.slopes is not None for bias in biases):
             inputs[STATES_KEYWORD] = states
         output = self.language_model(**inputs, return_dict=True)
-        output["logits"] = logit_bias.add_to(output.logits, states.tensor, inputs.get("logits_to_keep"))
+        for bias in biases:
+            output["logits"] = bias.add_to(output.logits, states.tensor, inputs.get("logits_to_keep"))
         if labels is not None:
             options = {name: inputs[name] for name in ("num_items_in_batch", "shift_labels") if name in inputs}
             loss = ForCausalLMLoss(output.logits, labels, output.logits.shape[-1], **options)
@@ -140,10 +142,10 @@ class TimestampForCausalLM(TrlSupport, BackboneWrapper, GenerationMixin):
             output = type(output)(**{**output, "loss": loss})
         return output.to_tuple() if return_dict is False else output
 
-    def run_decoder(self, inputs: dict[str, Any]) -> tuple[Any, LogitBias | None]:
+    def run_decoder(self, inputs: dict[str, Any]) -> tuple[Any, tuple[LogitBias, ...]]:
         """The decoder's output for these keyword `inputs`, and what the lexicon would add to the logits."""
-        inputs, logit_bias = inject_time(self.base_model, inputs)
-        return self.base_model(**inputs), logit_bias
+        inputs, biases = inject_time(self.base_model, inputs)
+        return self.base_model(**inputs), biases
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """As in transformers, and it also takes `timestamps`, `source_ids` and `event_ids`, as `forward` does.

@@ -22,6 +22,7 @@ from .private_push import PUSH_OPTIONS
 from .processing_timestamp import TimestampProcessor
 from .time_attention import use_key_bias
 from .time_channel import TimeChannel, TimestampPreTrainedModel
+from .update_hooks import attach_update_hooks
 
 
 def class_reference(cls: type) -> str:
@@ -149,6 +150,7 @@ class TimestampWrapper(PeftSupport, TimestampPreTrainedModel):
             return (model, report) if wants_report else model
         loaded = super().from_pretrained(name, *args, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
+        attach_update_hooks(model.base_model, model.config)
         if name is not None:
             model.origin = WeightsOrigin.record(model, name, kwargs)
             model.loaded_from = model.origin.place

@@ -11,21 +11,23 @@ from transformers import initialization as init
 from .configuration_timestamp import EMBEDDING_MODES, LEARNED_ROTATION_MODES, UNKNOWN_TIME, TimestampConfig
 from .time_attention import ElapsedTimeGenerator
 from .time_encoding import (
-    CalendarSteps,
     Dense,
     FittedBank,
     KeepsFloat32,
+    KnotShift,
     Ramps,
     TimeEncoding,
     bumps,
     count_slots,
     distinct_values,
+    gather_rows,
     join_slots,
     normalise_times,
     reset_module,
 )
 from .time_lexicon import CountedLexicon, LearnedLexicon, LogitBias
 from .time_rope import SirenAngles, fixed_offset, siren_offset
+from .time_update import LowRank, TimeUpdate, TimeUpdates, UpdateOutput
 
 LAYER_SHIFT_SPANS = 8
 
@@ -40,29 +42,6 @@ class TimestampPreTrainedModel(PreTrainedModel):
     _supports_flash_attn = True
     _supports_flex_attn = True
     _supports_attention_backend = True
-
-
-class KnotShift(nn.Module):
-    """Broken lines of several finenesses, which tell one stretch of time sharply from the next: Σₗ exp(sₗ)·Σⱼ bₗⱼ·Wₗⱼ.
-
-    A line's scale grows where it helps with texts that it has not yet seen, and shrinks where it has only fitted noise.
-    """
-
-    def __init__(self, config: TimestampConfig) -> None:
-        super().__init__()
-        self.spans = config.shift_spans
-        self.calendar = CalendarSteps(config)
-        self.weight = nn.Parameter(torch.empty(sum(self.spans) + len(self.spans), config.embedding_size))
-        self.log_scale = nn.Parameter(torch.empty(len(self.spans)))
-
-    def reset_parameters(self) -> None:
-        init.zeros_(self.weight)
-        init.zeros_(self.log_scale)
-
-    def forward(self, places: Tensor) -> Tensor:
-        """The shift (n, embedding size) at `places` between 0 and 1."""
-        lines = zip(self.log_scale.exp(), self.spans, strict=True)
-        return torch.cat([scale * bumps(places, spans).to(scale) for scale, spans in lines], dim=-1) @ self.weight
 
 
 class LayerShift(NamedTuple):
@@ -105,7 +84,8 @@ class TimeChannelOutput(NamedTuple):
         input_shift: Added to the token embeddings (batch, length, embedding size).
         output_shift: Added to the last hidden states (batch, length, output size).
         layer_shift: Added to the attention outputs of the shifted layers.
-        logit_bias: The lexicon's part of the logits.
+        logit_biases: What the lexicon and any updates add to the logits.
+        low_rank: What updates add to the backbone's linear layers.
         angles: f(T)·ω (batch, length, pairs), or the fixed schedule's int64 clock (batch, length, 1).
         lambda_minus_one: λ − 1, with learned angles.
         elapsed_angles: A generator's angles (batch, length, pairs).
@@ -115,7 +95,8 @@ class TimeChannelOutput(NamedTuple):
     input_shift: Tensor | None = None
     output_shift: Tensor | None = None
     layer_shift: LayerShift | None = None
-    logit_bias: LogitBias | None = None
+    logit_biases: tuple[LogitBias, ...] = ()
+    low_rank: LowRank | None = None
     angles: Tensor | None = None
     lambda_minus_one: Tensor | None = None
     elapsed_angles: Tensor | None = None
@@ -131,11 +112,6 @@ class TimeChannelOutput(NamedTuple):
         elif self.angles is not None:
             offsets.append(fixed_offset(self.angles.to(theta.device), theta))
         return offsets[0] if len(offsets) == 1 else offsets[0] + offsets[1]
-
-
-def _gather(rows: Tensor, index: Tensor) -> Tensor:
-    """rows[index], with a gradient that is summed in a fixed order, so that runs repeat exactly."""
-    return nn.functional.embedding(index, rows)
 
 
 class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
@@ -162,7 +138,9 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
         self.angles = SirenAngles(config) if has_angles else None
         self.generator = ElapsedTimeGenerator(config) if config.generator else None
 
-        # Times that later training added act through their own weights, which are idle on the first range.
+        self.updates = TimeUpdates(TimeUpdate(config, record) for record in config.updates)
+
+        # Times that were added with the past free to change get ramps, so that the shared weights can tell them apart.
         num_added = len(config.added_spans_us)
         self.added_ramps = Ramps(config.added_spans_us) if num_added else None
         self.added_shift = None
@@ -201,17 +179,21 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
             added_ramps = None if self.added_ramps is None else self.added_ramps(times).float().to(times.device)
             input_shift, output_shift = self._shifts(times, known, added_ramps, time_index, source_ids)
             layer_shift = None if self.layer_shifts is None else self.layer_shifts(times, known, time_index)
-            logit_bias = None if self.lexicon is None else self.lexicon(times, known, time_index)
+            logit_biases = () if self.lexicon is None else (self.lexicon(times, known, time_index),)
+            update = self.updates(times, known, time_index, source_ids) if self.updates else UpdateOutput()
             angles, lambda_minus_one = self._angles(times, known, added_ramps)
+        if update.shift is not None:
+            input_shift, output_shift = self._add_shift(update.shift, input_shift, output_shift)
         if angles is not None:
             # Attention sees only differences of angles, so one date on every token would cancel. Each example's first
             # token stays undated, and the others read the date against it.
-            angles = _gather(angles, time_index) * ~starts[..., None]
+            angles = gather_rows(angles, time_index) * ~starts[..., None]
         return TimeChannelOutput(
             input_shift=input_shift,
             output_shift=output_shift,
             layer_shift=layer_shift,
-            logit_bias=logit_bias,
+            logit_biases=logit_biases + update.logit_biases,
+            low_rank=update.low_rank,
             angles=angles,
             lambda_minus_one=lambda_minus_one,
             elapsed_angles=elapsed_angles,
@@ -255,19 +237,30 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
             events, event_index = distinct_values(source_ids * len(times) + time_index)
             source = self.source_table(events // len(times))
             time_of_event = events % len(times)
-            time = None if time is None else _gather(time, time_of_event)
+            time = None if time is None else gather_rows(time, time_of_event)
 
         shifts = self.projection(join_slots(time, source, config))
         if self.added_shift is not None:
-            shifts = shifts + _gather(self.added_shift(added_ramps), time_of_event)
+            shifts = shifts + gather_rows(self.added_shift(added_ramps), time_of_event)
         input_shift, output_shift = shifts.split([config.embedding_size, config.output_size], dim=-1)
         if self.knot_shift is not None and isinstance(bank := getattr(self.encoding, "bank", None), FittedBank):
             places = normalise_times(bank.drift_clock(self.knot_shift.calendar(times)), config)
-            input_shift = input_shift + _gather(self.knot_shift(places) * known[:, None], time_of_event)
-        input_shift = _gather(input_shift * config.embedding_scale, event_index)
+            input_shift = input_shift + gather_rows(self.knot_shift(places) * known[:, None], time_of_event)
+        input_shift = gather_rows(input_shift * config.embedding_scale, event_index)
         if not config.output_size:
             return input_shift, None
-        return input_shift, _gather(output_shift * config.output_scale, event_index)
+        return input_shift, gather_rows(output_shift * config.output_scale, event_index)
+
+    def _add_shift(
+        self, shift: Tensor, input_shift: Tensor | None, output_shift: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The `input_shift` and the `output_shift`, with an update's `shift` of both."""
+        config = self.config
+        more_input = shift[..., : config.embedding_size] * config.embedding_scale
+        more_output = shift[..., config.embedding_size :] * config.output_scale if config.output_size else None
+        if input_shift is None:
+            return more_input, more_output
+        return input_shift + more_input, None if output_shift is None else output_shift + more_output
 
     def num_values(self) -> int:
         """What the channel adds to a checkpoint: its parameters, and the lexicon's counted table too."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from .configuration_timestamp import DAY_US, SECOND_US, TimeConfig
+from .configuration_timestamp import DAY_US, SECOND_US, TimeConfig, TimestampConfig
 
 PAPER_BANDS = ((-20.0, -10.0), (-10.0, 0.0), (0.0, 6.0), (6.0, 12.0))  # log of radians per second
 PAPER_EPSILON = 1e-8
@@ -74,6 +74,11 @@ def distinct_values(values: Tensor) -> tuple[Tensor, Tensor]:
     # Apple's GPUs may cut int64 to int32 here. Any device must be waited for anyway, since n depends on the values.
     found, index = torch.unique(values.cpu(), return_inverse=True)
     return found.to(values.device), index.to(values.device)
+
+
+def gather_rows(rows: Tensor, index: Tensor) -> Tensor:
+    """rows[index], with a gradient that is summed in a fixed order, so that runs repeat exactly."""
+    return nn.functional.embedding(index, rows)
 
 
 def count_slots(has_time: bool, has_source: bool, config: TimeConfig) -> int:
@@ -176,6 +181,29 @@ class CalendarSteps(nn.Module):
     def forward(self, times: Tensor) -> Tensor:
         steps = (times[..., None] >= self.edges_us[1:-1]).sum(-1)
         return torch.where(self.is_on > 0, (self.edges_us[steps] + self.edges_us[steps + 1]) // 2, times)
+
+
+class KnotShift(nn.Module):
+    """Broken lines of several finenesses, which tell one stretch of time sharply from the next: Σₗ exp(sₗ)·Σⱼ bₗⱼ·Wₗⱼ.
+
+    A line's scale grows where it helps with texts that it has not yet seen, and shrinks where it has only fitted noise.
+    """
+
+    def __init__(self, config: TimestampConfig) -> None:
+        super().__init__()
+        self.spans = config.shift_spans
+        self.calendar = CalendarSteps(config)
+        self.weight = nn.Parameter(torch.empty(sum(self.spans) + len(self.spans), config.embedding_size))
+        self.log_scale = nn.Parameter(torch.empty(len(self.spans)))
+
+    def reset_parameters(self) -> None:
+        init.zeros_(self.weight)
+        init.zeros_(self.log_scale)
+
+    def forward(self, places: Tensor) -> Tensor:
+        """The shift (n, embedding size) at `places` between 0 and 1."""
+        lines = zip(self.log_scale.exp(), self.spans, strict=True)
+        return torch.cat([scale * bumps(places, spans).to(scale) for scale, spans in lines], dim=-1) @ self.weight
 
 
 class KeepsFloat32(nn.Module):

@@ -1,5 +1,6 @@
 """Lexicons: logits that follow the time directly."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,8 @@ class LogitBias(NamedTuple):
     token_ids: Tensor  # (tokens,)
     slopes: Tensor | None = None  # (columns, width of h)
 
-    def _scaled_features(self, hidden_states: Tensor | None, kept: slice | Tensor = slice(None)) -> Tensor:
+    def scaled_features(self, hidden_states: Tensor | None, kept: slice | Tensor = slice(None)) -> Tensor:
+        """features ⊙ (1 + h·slopesᵀ), for the `kept` tokens."""
         features = self.features if self.features.shape[1] == 1 else self.features[:, kept]
         if self.slopes is None or hidden_states is None:
             return features
@@ -33,19 +35,24 @@ class LogitBias(NamedTuple):
     ) -> Tensor:
         """The logits with this bias. The other arguments are those of the call that gave them."""
         kept = logits_to_keep if isinstance(logits_to_keep, Tensor) else slice(-logits.shape[1], None)
-        bias = self._scaled_features(hidden_states, kept) @ self.weight.T
+        bias = self.scaled_features(hidden_states, kept) @ self.weight.T
         shape = (*logits.shape[:-1], -1)
         index, bias = self.token_ids.to(logits.device).expand(shape), bias.to(logits).expand(shape)
         if logits.requires_grad:  # FSDP hooks the head's own output, so that must stay as it is
             return logits.scatter_add(-1, index, bias)
         return logits.scatter_add_(-1, index, bias)
 
-    def widen(self, hidden_states: Tensor, head_weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Wider hidden states, and the columns that the head's weight needs for their product to hold this bias."""
-        columns = head_weight.new_zeros(len(head_weight), self.weight.shape[1])
-        columns = columns.index_copy(0, self.token_ids.to(head_weight.device), self.weight.to(head_weight))
-        features = self._scaled_features(hidden_states).to(hidden_states)
-        return torch.cat([hidden_states, features], dim=-1), columns
+
+def widen(biases: Sequence[LogitBias], hidden_states: Tensor, head_weight: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """Wider hidden states, and the blocks of columns that the head needs for their product to hold these biases."""
+    if not biases:
+        return hidden_states, []
+    blocks = []
+    for bias in biases:
+        columns = head_weight.new_zeros(len(head_weight), bias.weight.shape[1])
+        blocks.append(columns.index_copy(0, bias.token_ids.to(head_weight.device), bias.weight.to(head_weight)))
+    features = [bias.scaled_features(hidden_states).to(hidden_states) for bias in biases]
+    return torch.cat([hidden_states, *features], dim=-1), blocks
 
 
 class TrainingRates(NamedTuple):

@@ -78,6 +78,11 @@ def _count(texts: DatedTexts, blocks: np.ndarray, shape: tuple[int, int]) -> _Co
     return _Counts(counts.tocsc(), token_texts, signatures)
 
 
+def texts_by_token(texts: DatedTexts, vocab_size: int) -> np.ndarray:
+    """How many of the texts used each token."""
+    return _count(texts, np.zeros(len(texts.times), dtype=np.int64), (1, vocab_size)).token_texts
+
+
 def _restates_facts(signatures: np.ndarray, blocks: np.ndarray) -> bool:
     """Whether most texts are many different statements, each made again at other times.
 

@@ -16,17 +16,19 @@ from transformers import TrainerCallback, TrainingArguments, set_seed
 from ..conversion.convert import add_timestamps, is_converted
 from ..conversion.extend import extend_timestamps
 from ..conversion.trained_times import trained_spans
+from ..conversion.update import freeze_past, open_update
 from ..data.corpus import describe_corpus
 from ..data.splits import split_corpus
 from ..data.store import corpus_times, read_batches
 from ..data.timelines import TimelineDataset
 from ..modeling.configuration_timestamp import TimestampConfig
-from ..modeling.hub import Scores, write_card
+from ..modeling.hub import FURTHER, Scores, write_card
 from ..modeling.integrations import without_peft_wrapper
 from ..modeling.processing_timestamp import TimestampProcessor
 from ..settings import SCORED_TOKENS, SPLIT_FRACTION, TRAINING_DEFAULTS, RunSettings
 from .checkpoints import load_checkpoint
 from .evaluation import evaluate, fit_context_length
+from .further import Change, plan_further_training
 from .loading import training_options
 from .output_folder import (
     RESULTS_FILE,
@@ -112,10 +114,11 @@ def choose_trainable(model: Any, settings: RunSettings) -> Any:
 
 def training_context_options(model: Any, settings: RunSettings, args: TrainingArguments) -> dict[str, Any]:
     """The arguments of `TimelineDataset` for a run's training split."""
+    # A backbone already knows text without a date, so only the time channel needs hidden times to learn from.
+    has_time_channel = model.config.mode != "ordinal" or model.config.generator is not None
     return {
         "context_length": fit_context_length(model, settings.context_length),
-        # A backbone already knows text without a date, so only the time channel needs hidden times to learn from.
-        "hide_times": model.config.mode != "ordinal" or model.config.generator is not None,
+        "hide_times": has_time_channel and open_update(model) is None,
         "sampling": settings.sampling,
         "dropout": settings.time_dropout,
         "seed": args.seed if args.data_seed is None else args.data_seed,
@@ -182,12 +185,17 @@ def finetune(
         if args.should_save:
             start_run(folder, working, run, bool(resume))
         trainer.accelerator.wait_for_everyone()
+        change = None
+        if is_converted(name) and not trainer.is_fsdp_enabled:  # before training, that model is whole on a CPU
+            change = Change(trainer, splits, settings, TimestampConfig.from_pretrained(name).time_range_us)
         trainer.train(resume)
         trainer.save_model(str(staging), _internal_call=True)  # a push waits for the scores
 
         scores = None
         try:
             scores = _score(trainer, splits, settings)
+            if change is not None:
+                scores[FURTHER] = change.measure()
         finally:  # a model that cannot be scored is still whole
             if args.should_save:
                 trainer.state.save_to_json(staging / STATE_FILE)
@@ -217,7 +225,10 @@ def _prepare(
     with first_process_first(args):
         set_seed(args.seed)
         model, processor, splits = _model_and_splits(name, corpus, settings, args)
-        model = choose_trainable(model, settings)
+        if open_update(model) is None or settings.lora_rank is not None:
+            model = choose_trainable(model, settings)
+        if open_update(model) is not None:
+            freeze_past(model)
         options = training_context_options(model, settings, args)
         contexts = TimelineDataset(splits["train"], processor, **options)
         heldout = None
@@ -234,10 +245,18 @@ def _model_and_splits(
 ) -> tuple[Any, TimestampProcessor, datasets.DatasetDict]:
     """The model, its processor, and splits whose held-out and future events it has never seen."""
     if not is_converted(name):
+        if settings.past == "keep":
+            raise ValueError(f"{name} has no time channel yet, so it has no past to keep. Leave out --past.")
         splits = _split(corpus, settings, trained_us=[])
         model, processor = convert_causal_model(name, splits["train"], settings, args)
         return model, processor, splits
-    model, processor = load_checkpoint(name, merge=settings.lora_rank is None, **training_options(settings, args))
+    asked_to_keep = None if settings.past is None else settings.past == "keep"
+    keep_past, corpus = plan_further_training(TimestampConfig.from_pretrained(name), corpus, asked_to_keep)
+    options = training_options(settings, args)
+    if keep_past and settings.dtype is None and settings.lora_rank is None:
+        options["dtype"] = "auto"  # these weights are saved again, and must not be rounded
+    # A merge would round too.
+    model, processor = load_checkpoint(name, merge=settings.lora_rank is None and not keep_past, **options)
     asked = settings.conversion_arguments()
     asked.pop("min_source_count", None)  # it holds for the new sources too
     if asked.get("write_date") is True and model.config.write_date is not None:
@@ -245,7 +264,14 @@ def _model_and_splits(
     if fixed := [key for key, value in asked.items() if getattr(model.config, key, None) != value]:
         raise ValueError(f"{name} is already converted, so its {', '.join(fixed)} cannot be changed.")
     splits = _split(corpus, settings, trained_spans(model))
-    extend_timestamps(model, processor, splits["train"], settings.min_source_count)
+    extend_timestamps(
+        model,
+        processor,
+        splits["train"],
+        settings.min_source_count,
+        keep_past=keep_past,
+        update_rank=settings.update_rank,
+    )
     return model, processor, splits
 
 

@@ -11,7 +11,7 @@ ADDED_WEIGHT = re.compile(r"\b(time_channel|label_head|label_embedding)\.")
 LEARNED_LEXICON_EPSILON = 3e-4
 
 
-def part_rates(time_learning_rate: float, angle_learning_rate: float) -> dict[str, float]:
+def part_rates(time_learning_rate: float, angle_learning_rate: float, backbone_rate: float) -> dict[str, float]:
     """The rates by part. A weight takes that of the first key that is in its name."""
     # The parts that take long steps are as fast as they can bear, so a higher time rate leaves them alone.
     capped_rate = min(time_learning_rate, RunSettings.time_learning_rate)
@@ -25,6 +25,10 @@ def part_rates(time_learning_rate: float, angle_learning_rate: float) -> dict[st
         "lexicon.weight": 20 * capped_rate,
         "knot_shift.log_scale": 40 * capped_rate,
         "knot_shift.weight": 10 * capped_rate,
+        "head.up": max(capped_rate / 3, backbone_rate),
+        "head.down": max(capped_rate / 3, backbone_rate),
+        ".up": max(capped_rate / 3, backbone_rate),
+        ".down": max(capped_rate / 3, backbone_rate),
         "time_channel.": time_learning_rate,
         "label_embedding.": 0.3,
         "label_head.": 1e-3,

@@ -1,6 +1,6 @@
 """A `Trainer` whose FSDP2 keeps the time channel in float32, and saves whole models."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ from transformers import Trainer, TrainerCallback
 
 from ..modeling.placement import is_sharded
 from ..modeling.time_channel import TimeChannel
-from .date_response import Probe, start_layer_shifts
 
 
 def shard_time_channel(model: Any, **fsdp_options: Any) -> None:
@@ -30,14 +29,14 @@ def shard_time_channel(model: Any, **fsdp_options: Any) -> None:
             register_fsdp_forward_method(channel, "readings")
 
 
-class _StartShardedLayers(TrainerCallback):
-    """Measures the backbone's response once its shards are on their devices. Before that, it is whole on a CPU."""
+class _StartSharded(TrainerCallback):
+    """Finishes the start once the model's shards are on their devices. Before that, it is whole on a CPU."""
 
-    probe: Probe | None = None
+    start: Callable[[Any], None] | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
-        if self.probe is not None:
-            start_layer_shifts(model, self.probe)
+        if self.start is not None:
+            self.start(model)
 
 
 class ShardingTrainer(Trainer):
@@ -46,7 +45,7 @@ class ShardingTrainer(Trainer):
     _sharded_groups: Sequence[tuple[int, list[Tensor]]] = ()
 
     def _shard_channel(self) -> None:
-        self._sharded_start = _StartShardedLayers()
+        self._sharded_start = _StartSharded()
         if not self.accelerator.is_fsdp2:
             return
         self.add_callback(self._sharded_start)
@@ -55,13 +54,13 @@ class ShardingTrainer(Trainer):
             mesh = mesh[tuple(self.accelerator.parallelism_config.fsdp_dim_names)]
         shard_time_channel(self.model, mesh=mesh, offload_policy=self.accelerator.state.fsdp_plugin.cpu_offload)
 
-    def _start_layers(self, probe: Probe | None) -> None:
-        """Starts the shifted layers from the `probe`: now, or under FSDP2 as soon as the model can run."""
+    def _finish_start(self, start: Callable[[Any], None] | None) -> None:
+        """Calls what `count_texts` returned: now, or under FSDP2 as soon as the model can run."""
         if self.accelerator.is_fsdp2:
-            self._sharded_start.probe = probe
-        elif probe is not None:
+            self._sharded_start.start = start
+        elif start is not None:
             with self.accelerator.autocast():
-                start_layer_shifts(self.model, probe)
+                start(self.model)
 
     def _note_sharded_groups(self, optimizer: Any) -> None:
         self._sharded_groups = [

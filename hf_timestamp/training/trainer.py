@@ -14,6 +14,7 @@ from transformers.trainer_utils import has_length
 from ..conversion.backbone_checks import require_weights_in_every_process
 from ..conversion.channel_check import check_time_on_device
 from ..conversion.trained_times import set_trained_spans, trained_spans, training_spans
+from ..conversion.update import freeze_past, open_update
 from ..data.collator import collator_for
 from ..modeling.checkpoint_files import CARD
 from ..modeling.configuration_timestamp import IGNORE_INDEX
@@ -141,7 +142,7 @@ class TimestampTrainer(PushingTrainer, ShardingTrainer):
         if self.optimizer is not None:
             return self.optimizer
         optimizer = super().create_optimizer(model)
-        rates = part_rates(self.time_learning_rate, self.angle_learning_rate)
+        rates = part_rates(self.time_learning_rate, self.angle_learning_rate, self.args.learning_rate)
         group_added_weights(optimizer, self.model if model is None else model, rates)
         self._note_sharded_groups(optimizer)
         return optimizer
@@ -155,9 +156,14 @@ class TimestampTrainer(PushingTrainer, ShardingTrainer):
         processor = self.processing_class if hasattr(self.processing_class, "can_pack") else None
         # A resumed run may have another length. It always counts, and its checkpoint says whether the counts are read.
         epochs = 1 if is_resumed else self._planned_epochs()
-        probe = None if self.train_dataset is None else count_texts(self.model, self.train_dataset, processor, epochs)
+        start = None if self.train_dataset is None else count_texts(self.model, self.train_dataset, processor, epochs)
         release_freed_memory()
-        self._start_layers(None if is_resumed else probe)
+        self._finish_start(None if is_resumed else start)
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_checkpoint(*args, **kwargs)
+        if open_update(self.model) is not None:
+            freeze_past(self.model)  # PEFT thaws the whole of an adapter that it loads
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
