@@ -5,6 +5,7 @@ training    `train` against a stock Trainer and TRL's SFTTrainer, with peak memo
 losses      the held-out loss that each of our training paths reaches
 interfaces  every function and command, on a small input and on ten times as much
 memory      the peak of `train --lora` against plain PEFT's, with a bfloat16 base and a 4-bit one
+updates     what one update and twelve add to a checkpoint and to a decoded token
 """
 
 import argparse
@@ -16,7 +17,7 @@ from benchmarks.memory import BASES
 from benchmarks.timing import in_fresh_process
 from benchmarks.training import SETUPS
 
-PARTS = ("overhead", "training", "losses", "interfaces", "memory")
+PARTS = ("overhead", "training", "losses", "interfaces", "memory", "updates")
 
 
 def save_billion(tokenizer_name: str, folder: str) -> str:

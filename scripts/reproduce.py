@@ -1,6 +1,7 @@
 """Reproduces the figures in docs/.
 
 backtest      whether alignment predicts which passages later discourse approached
+congresses    who held an office, after learning one Congress at a time
 dating        the dates of passages from addresses that were not trained on
 export        how closely a stock checkpoint for one year follows its model
 facts         who held an office on dates that were not trained on
@@ -14,6 +15,7 @@ trust         one trust run; the last line is JSON with its `accuracy`
 trust-tables  every trust table
 text          the cycle planted in a corpus's wording
 uneven        the dates of commits from a corpus whose early years are nearly empty
+updates       the loss on each year of commits, after learning one year at a time
 """
 
 import argparse
@@ -22,6 +24,7 @@ import os
 from pathlib import Path
 
 from experiments.backtest import backtest_tables
+from experiments.congresses import congresses_tables
 from experiments.dating import dating_tables
 from experiments.export import export_tables
 from experiments.facts import facts_tables
@@ -34,9 +37,11 @@ from experiments.receipt import receipt_tables
 from experiments.text import text_tables
 from experiments.trust import ARMS, trust_run, trust_tables
 from experiments.uneven import uneven_tables
+from experiments.updates import updates_tables
 
 TABLES = {
     "backtest": backtest_tables,
+    "congresses": congresses_tables,
     "dating": dating_tables,
     "export": export_tables,
     "habits": labels_tables,
@@ -49,6 +54,7 @@ TABLES = {
     "trust-tables": trust_tables,
     "text": text_tables,
     "uneven": uneven_tables,
+    "updates": updates_tables,
 }
 
 
@@ -64,9 +70,10 @@ def main() -> None:
         tables = experiments.add_parser(name)
         tables.add_argument("--runs", type=Path, default=Path("runs"), help="where finished runs are kept")
         tables.add_argument("--workers", type=int, default=os.cpu_count())
-    experiments.choices["facts"].add_argument("--data", required=True, help="the officeholders' Parquet file")
+    for name in ("congresses", "facts"):
+        experiments.choices[name].add_argument("--data", required=True, help="the officeholders' Parquet file")
     experiments.choices["polls"].add_argument("--data", required=True, help="the polls' Parquet file")
-    for name in ("labels", "uneven"):
+    for name in ("labels", "uneven", "updates"):
         experiments.choices[name].add_argument("--data", required=True, help="the commits' Parquet file")
     experiments.choices["latest"].add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     options = parser.parse_args()

@@ -57,6 +57,7 @@ def stand_ins(tmp_path_factory):
         AutoTokenizer.from_pretrained(folder / name, chat_template=CHAT_TEMPLATE).save_pretrained(folder / name)
     save_encoder("modernbert", folder / "answerdotai/ModernBERT-base")
     frame.to_csv(folder / "posts.csv", index=False)
+    frame.assign(created_at=pd.date_range("2031", periods=len(frame))).to_csv(folder / "new-posts.csv", index=False)
     body, times, noise = frame.body, frame.created_at, np.random.default_rng(0).random((5, len(frame)))
     labels = dict(zip("y_tests y_lib y_changelog y_guides y_activerecord".split(), noise > 0.5, strict=True))
     events = pd.DataFrame({"text": body, "timestamp": times, "source": frame.author})

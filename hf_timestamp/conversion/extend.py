@@ -112,8 +112,7 @@ def _grow(channel: TimeChannel, larger: TimeChannel) -> None:
         if name in old:
             tensor[tuple(map(slice, old[name].shape))] = old[name]
     if len(larger.updates) > len(channel.updates):
-        *earlier, newest = larger.updates
-        carry_on(newest, earlier[-1] if earlier else None)
+        carry_on(larger.updates)
     larger.train(channel.training).requires_grad_(all(parameter.requires_grad for parameter in channel.parameters()))
     channel.config = larger.config
     for name, part in larger.named_children():

@@ -1,5 +1,6 @@
 """Adds an update to a model, and leaves nothing else trainable."""
 
+import math
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
@@ -80,7 +81,7 @@ def measure_for_updates(model: Any) -> None:
                 last_of_part[reached[-1] if name.startswith(f"{reached[-1]}.") else str(layer)] = len(calls)
             calls.append((name, args[0].shape[-1], output.shape[-1]))
 
-    ids = sample_ids(model, np.prod(PROBE_SHAPE)).view(PROBE_SHAPE)
+    ids = sample_ids(model, math.prod(PROBE_SHAPE)).view(PROBE_SHAPE)
     inputs = {"timestamps": torch.full_like(ids, UNKNOWN_TIME), "source_ids": torch.full_like(ids, UNKNOWN_SOURCE)}
     if config.unordered:
         inputs["event_ids"] = torch.full_like(ids, QUERY_EVENT)
@@ -101,8 +102,9 @@ def measure_for_updates(model: Any) -> None:
 
 
 @torch.no_grad()
-def carry_on(update: TimeUpdate, previous: TimeUpdate | None) -> None:
-    """Starts an update where the one before it ended. A new source starts like the unknown one."""
+def carry_on(updates: Any) -> None:
+    """Starts the last of the `updates` where the one before it ended. A new source starts like the unknown one."""
+    update, previous = updates[-1], updates[-2] if len(updates) > 1 else None
     table = update.source_table.weight
     table[:] = (previous or update).source_table.weight[UNKNOWN_SOURCE].clone()
     if previous is None:

@@ -257,10 +257,11 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
         """The `input_shift` and the `output_shift`, with an update's `shift` of both."""
         config = self.config
         more_input = shift[..., : config.embedding_size] * config.embedding_scale
-        more_output = shift[..., config.embedding_size :] * config.output_scale if config.output_size else None
-        if input_shift is None:
-            return more_input, more_output
-        return input_shift + more_input, None if output_shift is None else output_shift + more_output
+        more_output = shift[..., config.embedding_size :] * config.output_scale
+        input_shift = more_input if input_shift is None else input_shift + more_input
+        if not config.output_size:
+            return input_shift, None
+        return input_shift, more_output if output_shift is None else output_shift + more_output
 
     def num_values(self) -> int:
         """What the channel adds to a checkpoint: its parameters, and the lexicon's counted table too."""

@@ -65,7 +65,7 @@ def _step(model: Any, optimizers: list[torch.optim.Optimizer], inputs: dict[str,
         optimizer.zero_grad()
 
 
-def _token(model: Any, inputs: dict[str, Any], clock: Clock, compiled: bool) -> np.ndarray:
+def token_time(model: Any, inputs: dict[str, Any], clock: Clock, compiled: bool) -> np.ndarray:
     ticks = []
 
     def tick(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -126,7 +126,7 @@ def table(options: Namespace) -> pd.DataFrame:
         return clock.time(partial(ready[name].eval(), **inputs(name, tokens), logits_to_keep=1, use_cache=True))
 
     kinds = {f"{task.__name__}, {n}": partial(task, n) for task in (step, prefill) for n in options.tokens}
-    kinds["decoded token"] = lambda name: _token(models[name].eval(), inputs(name, 16), clock, options.compile)
+    kinds["decoded token"] = lambda name: token_time(models[name].eval(), inputs(name, 16), clock, options.compile)
     for kind, task in kinds.items():
         with torch._dynamo.config.patch(recompile_limit=64):
             rounds = options.repeats * (1 if kind.startswith("step") else 2)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hf_timestamp import load_corpus
+from hf_timestamp import TimelineDataset, load_corpus
 from hf_timestamp.settings import RunSettings
 from hf_timestamp.training.comparison import Arm, ComparisonConfig, train_arm
 from hf_timestamp.training.evaluation import score_contexts
@@ -28,25 +28,32 @@ def split_dates(facts: pd.DataFrame) -> dict[str, pd.DataFrame]:
     return {"train": facts[~turn.isin([0, 3])]} | asked
 
 
+def score_answers(model: Any, contexts: TimelineDataset, facts: pd.DataFrame) -> tuple[float, float]:
+    """The share of these `facts` for which greedy decoding would not write exactly the answer, and its loss."""
+    questions = facts["query"].str.partition(" _X_")[0].iloc[contexts.pieces.event]
+    given = np.array([len(ids) for ids in contexts.processor.tokenize(list(questions))])
+    scores = score_contexts(model, contexts, None, 0)
+    answers = scores[scores.groupby("context").cumcount() >= given[scores.context]]
+    return 1 - answers.groupby("context").outcome.min().mean(), answers.loss.mean()
+
+
+def save_small_model(facts: pd.DataFrame, folder: str) -> None:
+    dates = facts.timestamp.dt.strftime("Written in %B %Y.\n%Y\n")
+    save_with_small_vocabulary(MODEL, [*facts.text, *dates], folder)
+
+
 def facts_run(data: str, arm: str, seed: int, steps: int) -> dict[str, Any]:
-    """The share of each split's facts for which greedy decoding would not write exactly the answer, and its loss."""
     facts = pd.read_parquet(data)
     frames = split_dates(facts)
     splits = {name: load_corpus(frame[["text", "timestamp"]]) for name, frame in frames.items()}
     settings = RunSettings(sampling="single", sampled_tokens=0)
     training = {"max_steps": steps, "per_device_train_batch_size": BATCH, "learning_rate": LEARNING_RATE}
     with tempfile.TemporaryDirectory() as model, scratch_arguments(**training) as args:
-        dates = facts.timestamp.dt.strftime("Written in %B %Y.\n%Y\n")
-        save_with_small_vocabulary(MODEL, [*facts.text, *dates], model)
+        save_small_model(facts, model)
         trainer, scored = train_arm(ComparisonConfig(model, splits, settings, args), ARMS[arm], seed)
     errors = {}
     for name, contexts in scored.items():
-        questions = frames[name]["query"].str.partition(" _X_")[0].iloc[contexts.pieces.event]
-        given = np.array([len(ids) for ids in contexts.processor.tokenize(list(questions))])
-        scores = score_contexts(trainer.model, contexts, None, 0)
-        answers = scores[scores.groupby("context").cumcount() >= given[scores.context]]
-        errors[name] = 1 - answers.groupby("context").outcome.min().mean()
-        errors[f"{name} loss"] = answers.loss.mean()
+        errors[name], errors[f"{name} loss"] = score_answers(trainer.model, contexts, frames[name])
     return errors | {"facts": len(frames["test"])}
 
 

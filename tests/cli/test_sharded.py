@@ -2,8 +2,9 @@
 
 import json
 
+import pandas as pd
 import pytest
-from helpers import LLAMA, SIZES, byte_tokenizer, close, gap, launch_two, logits
+from helpers import LLAMA, SIZES, byte_tokenizer, close, gap, launch_two, logits, posts
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Gemma3Config
 
@@ -36,9 +37,17 @@ def runs(backbone, posts_csv, tmp_path_factory):
     def launch(*commands, config=None):
         return launch_two("../tests/cli/two_processes", commands, config, check=False).returncode
 
+    later = posts(60).assign(created_at=pd.date_range("2031", periods=60, freq="5D"))
+    later.to_csv(root / "later.csv", index=False)
+
+    def update(kind, recipe, *more):
+        parent = ["--model", str(root / f"ddp-{recipe}"), "--data", str(root / "later.csv"), "--max-steps", "3"]
+        return train(f"{kind}-update", recipe, *parent, *more)
+
     killed = "--run-name", "killed"
     ddp = [train("ddp", recipe) for recipe in RECIPES]
     ddp += [train("gemma", recipe, "--model", multimodal, "--max-steps", "3") for recipe in RECIPES]
+    ddp += [update("ddp", recipe) for recipe in RECIPES]
     # FSDP is asked for by the flag, whose checkpoints are sharded, and by Accelerate's config.
     by_flag = ["--fsdp", "--fsdp-config", json.dumps({"version": 2, "state_dict_type": "SHARDED_STATE_DICT"})]
     assert launch(*ddp, train("fsdp", "whole", *by_flag, *killed)) != 0
@@ -46,7 +55,8 @@ def runs(backbone, posts_csv, tmp_path_factory):
     assert [(root / f"fsdp-{recipe}/checkpoint-2/trainer_state.json").exists() for recipe in RECIPES] == [True, True]
     assert not list(root.glob("fsdp-*/results.json"))
     by_config = ["--fsdp", "--fsdp-config", json.dumps({"version": 2, "state_dict_type": "FULL_STATE_DICT"})]
-    assert launch(train("fsdp", "whole", *by_flag, "--resume"), train("fsdp", "lora", *by_config, "--resume")) == 0
+    resumed = train("fsdp", "whole", *by_flag, "--resume"), train("fsdp", "lora", *by_config, "--resume")
+    assert launch(*resumed, update("fsdp", "whole", *by_config)) == 0
     return root
 
 
@@ -80,6 +90,20 @@ def test_a_sharded_run_saves_our_own_code_and_its_record(runs, recipe):
     for name in ("architectures", "auto_map", "trained_spans_us"):
         assert record(fsdp, "config")[name] == record(ddp, "config")[name]
     assert trained_spans(load_checkpoint(fsdp)[0]) == record(ddp, "config")["trained_spans_us"]
+
+
+@pytest.mark.parametrize("name", ["ddp-update-whole", "ddp-update-lora", "fsdp-update-whole"])
+def test_an_update_in_two_processes_keeps_the_past(runs, name):
+    parent, _ = load_checkpoint(runs / f"ddp-{name.rpartition('-')[2]}", merge=False)
+    model, processor = load_checkpoint(runs / name, merge=False)
+    close(logits(model, processor, "2005", "ann"), logits(parent, processor, "2005", "ann"), 1e-5)
+    assert model.time_channel.updates[-1].up.any()
+    if name.startswith("fsdp"):
+        twin, _ = load_checkpoint(runs / "ddp-update-whole")
+        close(logits(model, processor, "2031-06"), logits(twin, processor, "2031-06"), 5e-3)
+    else:
+        further = record(runs / name, "results")["further"]
+        assert further["loss"] < further["loss_before"] and further["old_logit_change"] < 1e-5
 
 
 def test_a_vision_tower_is_left_alone_under_ddp(runs):

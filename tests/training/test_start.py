@@ -181,6 +181,25 @@ def test_only_a_long_run_over_many_restated_facts_goes_uncounted(backbone, frame
     model, processor = add_timestamps(backbone(), corpus=corpus, cycles=[])
     start_time_channel(model, TimelineDataset(corpus, processor, 32), epochs=epochs)
     assert model.time_channel.lexicon.log_ratios.any() == is_counted
+    assert model.time_channel.knot_shift.calendar.is_on != is_counted
+
+
+@pytest.mark.parametrize(
+    ("last", "same", "other"),
+    [
+        ("2020", ["2003-01-01", "2003-12-31T23:59"], "2004-01-01"),
+        ("2003", ["2001-05-01", "2001-05-31T23:59"], "2001-06-01"),
+        ("2000-03", ["2000-02-03", "2000-02-03T23:59"], "2000-02-04"),
+    ],
+)
+def test_the_lines_step_with_the_calendar_and_a_checkpoint_keeps_that(backbone, tmp_path, last, same, other):
+    model, _ = add_timestamps(backbone(), time_range=("2000", last), cycles=[])
+    times = torch.from_numpy(np.array([*same, other], dtype="datetime64[us]").astype(np.int64))
+    assert torch.equal(model.time_channel.knot_shift.calendar(times), times)
+    model.time_channel.knot_shift.calendar.is_on.fill_(1)
+    model.save_pretrained(tmp_path)
+    first, second, third = AutoModelForCausalLM.from_pretrained(tmp_path).time_channel.knot_shift.calendar(times)
+    assert times[0] < first == second < times[2] < third
 
 
 def test_an_uncounted_run_resumes_uncounted(backbone, tmp_path):
