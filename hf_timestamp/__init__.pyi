@@ -11,6 +11,8 @@ from .conversion.convert import add_timestamps as add_timestamps
 from .conversion.extend import extend_timestamps as extend_timestamps
 from .conversion.period_search import find_periods as find_periods
 from .conversion.trained_times import trained_spans as trained_spans
+from .data.chats import ChatDataset as ChatDataset
+from .data.classes import ClassDataset as ClassDataset
 from .data.collator import TimestampCollator as TimestampCollator
 from .data.collator import TimestampPaddingCollator as TimestampPaddingCollator
 from .data.corpus import load_corpus as load_corpus

@@ -15,9 +15,13 @@ TIME_UNITS = ("year", "yyyymmdd", "spreadsheet", "s", "ms", "us", "ns")
 DTYPES = ("float32", "bfloat16", "float16")
 
 TEXT_PREFIX = "text_prefix"  # on the command line, `ordinal` with the date written
+USUAL_ARMS = [*MODES, TEXT_PREFIX]
 SAMPLINGS = ("consecutive", "single", "random", "log_uniform")
 FILE_ENCODING = "utf-8"
 CONTEXT_LENGTH = 512  # or the backbone's limit, if that is lower
+CHAT_CONTEXT_LENGTH = 2048
+# Unless the length of a run is given, chats and labels are repeated for this many steps, within this many epochs.
+MIN_STEPS, MAX_EPOCHS = 150, 10
 SAMPLED_TOKENS = 8192  # where the sampled softmax is used unasked
 LORA_RANK = 16
 LORA_LEARNING_RATE = 3e-4
@@ -46,6 +50,7 @@ TRAINING_DEFAULTS = {
 DEMO_SETTINGS = {"context_length": 128, "sampled_tokens": 4096, "heldout_fraction": 0.1}
 DEMO_TRAINING = {"max_steps": 350, "save_steps": 100, "logging_steps": 25}
 COMPARE_SETTINGS = {"heldout_fraction": SPLIT_FRACTION, "future_fraction": SPLIT_FRACTION, "max_eval_contexts": 200}
+COMPARE_CLASSIFIED_EVENTS = 5000  # a classifier's `max_eval_contexts`
 COMPARE_TRAINING = {"save_strategy": "no"}
 COMPARE_SEEDS = (0, 1, 2)
 PREFIX_FORMATS = ("Written in %Y.", "Written in %B %Y.", "%Y", "%B %Y", "%Y-%m-%d", "%a %Y-%m-%d %H:%M")
@@ -179,7 +184,7 @@ class RunSettings(LoadSettings):
         None,
         "the most tokens in a context",
         group="examples",
-        shown_default=f"{CONTEXT_LENGTH}, or the model's limit",
+        shown_default=f"{CONTEXT_LENGTH}, {CHAT_CONTEXT_LENGTH} for chats, or the model's limit",
         type=int,
         metavar="N",
     )
@@ -204,6 +209,8 @@ class RunSettings(LoadSettings):
 
     # The names that the user set, even to their defaults. A model that is trained further must agree with those.
     given: Collection[str] = ()
+    # Whether the user gave no length for the run, so that `MIN_STEPS` holds.
+    chooses_epochs: bool = False
 
     @property
     def has_frozen_base(self) -> bool:

@@ -1,6 +1,7 @@
 """Reproduces the figures in docs/.
 
 backtest      whether alignment predicts which passages later discourse approached
+chats         whether a chat model answers as of the date, with default flags
 congresses    who held an office, after learning one Congress at a time
 dating        the dates of passages from addresses that were not trained on
 export        how closely a stock checkpoint for one year follows its model
@@ -24,6 +25,7 @@ import os
 from pathlib import Path
 
 from experiments.backtest import backtest_tables
+from experiments.chats import chats_tables
 from experiments.congresses import congresses_tables
 from experiments.dating import dating_tables
 from experiments.export import export_tables
@@ -41,6 +43,7 @@ from experiments.updates import updates_tables
 
 TABLES = {
     "backtest": backtest_tables,
+    "chats": chats_tables,
     "congresses": congresses_tables,
     "dating": dating_tables,
     "export": export_tables,

@@ -18,7 +18,8 @@ from ..modeling.configuration_timestamp import UNKNOWN_SOURCE, UNKNOWN_TIME
 from ..modeling.processing_timestamp import Example, Timeline, TimestampProcessor
 from ..modeling.time_parsing import format_time
 from ..settings import RECEIPT_CONTEXT_LENGTH
-from ..training.evaluation import evaluating, fit_context_length, log_likelihoods
+from ..training.evaluation import evaluating, log_likelihoods
+from ..training.tasks import fit_context_length
 from .passages import continuation, require_text, with_labels_on_last
 
 logger = logging.getLogger(__name__)

@@ -20,7 +20,8 @@ from ..data.time_arguments import parse_duration, read_time
 from ..modeling.configuration_timestamp import SECOND_US, UNKNOWN_SOURCE, UNKNOWN_TIME
 from ..modeling.processing_timestamp import TimestampProcessor
 from ..modeling.time_parsing import format_period, format_time
-from ..training.evaluation import batches_by_length, evaluating, fit_context_length
+from ..training.evaluation import batches_by_length, evaluating
+from ..training.tasks import fit_context_length
 from .passages import Passage, dated_texts, require_text
 
 HISTORY_SHARE = 0.25

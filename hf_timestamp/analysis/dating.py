@@ -20,7 +20,7 @@ from ..modeling.time_lexicon import CountedLexicon
 from ..modeling.time_parsing import parse_times
 from ..settings import CALIBRATION_PASSAGES, DATING_LEVEL, DATING_TEMPERATURE
 from ..training.counts import Clock
-from ..training.evaluation import fit_context_length
+from ..training.tasks import fit_context_length
 from .ngram_counts import NgramCounts
 from .passages import Passage, continuation, dated_texts, require_text
 

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from ..conversion.corpus_statistics import fit_quantiles, fit_range
+from ..data.contexts import tokenize_corpus
 from ..data.outliers import without_outliers
 from ..data.store import corpus_times
-from ..data.timelines import tokenize_corpus
 from ..modeling.configuration_timestamp import UNKNOWN_TIME
 from ..modeling.processing_timestamp import TimestampProcessor
 

@@ -11,7 +11,8 @@ import numpy as np
 from ..data.store import corpus_times
 from ..modeling.configuration_timestamp import IGNORE_INDEX, UNKNOWN_TIME
 from ..modeling.processing_timestamp import Example, TimestampProcessor
-from ..training.evaluation import fit_context_length, log_likelihoods
+from ..training.evaluation import log_likelihoods
+from ..training.tasks import fit_context_length
 
 TOKENS_AT_ONCE = 65_536
 

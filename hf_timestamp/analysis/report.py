@@ -19,9 +19,56 @@ SPLIT_NAMES = {
 VERDICT_COLOURS = {"better": "#009e73", "worse": "#d55e00"}
 
 
+def _scored_splits(results: dict[str, Any]) -> dict[str, str]:
+    """Chats and classes are always scored alone, so they have only two."""
+    arm = next(iter(results["arms"].values()))
+    return {split: title for split, title in SPLIT_NAMES.items() if f"{split}_loss" in arm}
+
+
+def _percent(estimate: dict[str, Any], digits: str) -> str:
+    shown = f"{estimate['value']:{digits}}"
+    if estimate["interval"] is None:
+        return shown
+    low, high = estimate["interval"]
+    return f"{shown} ({low:{digits}} to {high:{digits}})"
+
+
+def _class_table(results: dict[str, Any]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "split": SPLIT_NAMES[row["split"]],
+            "arm": row["arm"],
+            "less that of": row["against"] or "",
+            "accuracy": _percent(row["accuracy"], "+.1%" if row["against"] else ".1%"),
+            "macro F1": _percent(row["macro_f1"], "+.1%" if row["against"] else ".1%"),
+        }
+        for row in results["class_scores"]
+    )
+
+
+def did_time_help(results: dict[str, Any]) -> list[str]:
+    """For a classifier, a sentence on each arm against no time, in each split."""
+    sentences = []
+    for row in results["class_scores"]:
+        if row["against"] != "ordinal" or row["arm"].endswith("_shuffled"):
+            continue
+        interval, answer = row["accuracy"]["interval"], "not clearly"
+        if interval is None:
+            answer = "too few seeds to tell"
+        elif interval[0] > 0:
+            answer = "yes"
+        elif interval[1] < 0:
+            answer = "no, it did harm"
+        sentences.append(
+            f"{row['arm']}, on {SPLIT_NAMES[row['split']]} events: {answer}. Its accuracy is "
+            f"{_percent(row['accuracy'], '+.1%')} against no time."
+        )
+    return sentences
+
+
 def _scores_table(results: dict[str, Any], split: str) -> pd.DataFrame:
     formats = {"loss": ".4f", "perplexity": ".2f", "calibration_error": ".4f"}
-    if results["labels"]:
+    if results["labels"] or results["classes"]:
         del formats["perplexity"]
     rows = []
     for name, arm in results["arms"].items():
@@ -79,9 +126,9 @@ def _prefix_table(losses: dict[str, float]) -> pd.DataFrame:
 
 def comparison_tables(results: dict[str, Any]) -> dict[str, pd.DataFrame]:
     """Each table of results.json under its title. A figure is the mean ± the standard deviation over seeds."""
-    unit = "label" if results["labels"] else "token"
-    tables = {}
-    for split, split_name in SPLIT_NAMES.items():
+    unit = "label" if results["labels"] or results["classes"] else "token"
+    tables = {"Accuracy and macro F1, with 95% intervals": _class_table(results)}
+    for split, split_name in _scored_splits(results).items():
         tables[f"Scores, {split_name} (nats per {unit}; lower is better)"] = _scores_table(results, split)
         if results["labels"]:
             tables[f"Normalized entropy, {split_name}"] = _labels_table(results, f"{split}_ne")
@@ -94,7 +141,9 @@ def comparison_tables(results: dict[str, Any]) -> dict[str, pd.DataFrame]:
 
 def _differences_figure(results: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(10, 2.4 + 0.15 * len(results["differences"])), layout="constrained")
-    for axes, (split, title) in zip(figure.subplots(2, 2, sharey=True).flat, SPLIT_NAMES.items(), strict=True):
+    splits = _scored_splits(results)
+    panels = figure.subplots(len(splits) // 2, 2, sharey=True)
+    for axes, (split, title) in zip(panels.flat, splits.items(), strict=True):
         rows = [row for row in reversed(results["differences"]) if row["split"] == split]
         for place, row in enumerate(rows):
             margin = row["interval"][1] - row["difference"] if row["interval"] else None
@@ -108,8 +157,9 @@ def _differences_figure(results: dict[str, Any]) -> Figure:
 
 
 def _periods_figure(results: dict[str, Any], base: str) -> Figure:
-    figure = Figure(figsize=(10, 7), layout="constrained")
-    for axes, (split, title) in zip(figure.subplots(2, 2).flat, SPLIT_NAMES.items(), strict=True):
+    splits = _scored_splits(results)
+    figure = Figure(figsize=(10, 1.75 * len(splits)), layout="constrained")
+    for axes, (split, title) in zip(figure.subplots(len(splits) // 2, 2).flat, splits.items(), strict=True):
         losses = {name: pd.DataFrame(arm[f"{split}_loss_by_period"]).mean() for name, arm in results["arms"].items()}
         for name, loss in losses.items():
             style = "--" if name.endswith("_shuffled") else "-"
@@ -147,6 +197,7 @@ def comparison_report(results: dict[str, Any]) -> str:
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     return templates.get_template("report.html.jinja").render(
         results=results,
+        answers=did_time_help(results),
         split_names=SPLIT_NAMES,
         tables=comparison_tables(results),
         base=base,

@@ -10,8 +10,9 @@ import datasets
 import pandas as pd
 
 from ..analysis.passages import one_line
-from ..data.corpus import MissingColumnError, load_corpus
-from ..modeling.hub import FURTHER, SCORE_TITLES, Scores, describe_further
+from ..data.columns import MissingColumnError
+from ..data.corpus import load_corpus
+from ..modeling.hub import ANSWER_TITLES, FURTHER, SCORE_TITLES, Scores, describe_further
 from ..modeling.processing_timestamp import TimestampProcessor
 from ..settings import LoadSettings, flag_fields
 
@@ -38,45 +39,44 @@ def time_format(options: Namespace) -> dict[str, Any]:
     return given_flags(options, "timezone", "date_order", "time_unit", "latest_year")
 
 
-def read_corpus(options: Namespace, processor: TimestampProcessor | None = None) -> datasets.Dataset:
+def read_corpus(options: Namespace, processor: TimestampProcessor | None = None, **more: Any) -> datasets.Dataset:
     """With a trained model's `processor`, what the flags leave open is read as its training file was."""
-    time_defaults = None if processor is None else processor.time_defaults
-    if processor is not None and processor.source_column is not None and options.source_column is None:
+    flags = {
+        role: f"{role}_column" for role in ("text", "time", "source", "stream", "label", "outcome", "outcome_time")
+    }
+    flags["labels"] = "label_columns"
+    named = {role: getattr(options, flag) for role, flag in flags.items() if getattr(options, flag, None) is not None}
+    usual: dict[str, Any] = {}
+    if processor is not None:
+        usual = {"source": processor.source_column} | processor.columns
+        usual = {role: name for role, name in usual.items() if name and role not in named and flags[role] in options}
+        if named.keys() & {"label", "labels"}:
+            usual = {role: name for role, name in usual.items() if role not in ("label", "labels")}
+        more["time_defaults"] = processor.time_defaults
+    more |= {"encoding": options.encoding, "split": options.data_split, "config": options.data_config}
+    while True:
         try:
-            return _read(options, processor.source_column, time_defaults)
+            return load_corpus(options.data, **usual | named | more | time_format(options))
         except MissingColumnError as error:
-            if error.role != "source":
+            if error.role not in usual or error.role == "label":
                 raise
-            logger.warning(f"The model's sources came from a column {processor.source_column!r}, which this lacks.")
-    return _read(options, options.source_column, time_defaults)
-
-
-def _read(options: Namespace, source: str | None, time_defaults: dict[str, Any] | None) -> datasets.Dataset:
-    return load_corpus(
-        options.data,
-        text=options.text_column,
-        time=options.time_column,
-        source=source,
-        stream=options.stream_column,
-        labels=getattr(options, "label_columns", ()),
-        outcome=getattr(options, "outcome_column", None),
-        outcome_time=getattr(options, "outcome_time_column", None),
-        encoding=options.encoding,
-        split=options.data_split,
-        config=options.data_config,
-        time_defaults=time_defaults,
-        **time_format(options),
-    )
+            if error.role == "source":
+                logger.warning(f"The model's sources came from a column {usual['source']!r}, which this lacks.")
+            del usual[error.role]
 
 
 def print_scores(scores: Scores) -> None:
     """Prints a row for each split, if there is one, and what further training has changed."""
     scores = dict(scores)
     further = scores.pop(FURTHER, None)
-    if scores:
-        names = {name: title.lower() for name, title in SCORE_TITLES.items()}
-        table = pd.DataFrame.from_dict(scores, orient="index").rename(columns=names, index={"heldout": "held-out"})
-        print(f"\nLoss in nats per token (lower is better)\n{table.to_string(float_format='{:.4f}'.format)}")
+    table = pd.DataFrame.from_dict(scores, orient="index").rename(index={"heldout": "held-out"})
+    answers = table.filter(list(ANSWER_TITLES))
+    unit = "token" if answers.empty else "label"
+    names = {name: title[0].lower() + title[1:] for name, title in (SCORE_TITLES | ANSWER_TITLES).items()}
+    parts = {f"Loss in nats per {unit} (lower is better)": table.drop(columns=answers.columns), "Answers": answers}
+    for title, part in parts.items():
+        if not part.empty:
+            print(f"\n{title}\n{part.rename(columns=names).to_string(float_format='{:.4f}'.format)}")
     if further:
         print(f"\n{describe_further(further)}")
 

@@ -2,13 +2,23 @@
 
 from argparse import Namespace
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
-from ..analysis.report import comparison_report, comparison_tables
-from ..settings import COMPARE_SEEDS, COMPARE_TRAINING, PREFIX_FORMATS
+from ..analysis.report import comparison_report, comparison_tables, did_time_help
+from ..data.store import has_sources
+from ..settings import (
+    COMPARE_CLASSIFIED_EVENTS,
+    COMPARE_SEEDS,
+    COMPARE_TRAINING,
+    PREFIX_FORMATS,
+    TEXT_PREFIX,
+    USUAL_ARMS,
+)
 from ..training.comparison import ComparisonConfig, ComparisonRuns, compare, comparison_splits, plan_arms
 from ..training.output_folder import RESULTS_FILE, locked, write_record
 from ..training.processes import first_process_first
+from ..training.tasks import MASKED, find_labels, find_task
 from .common import read_corpus
 from .train import read_settings, read_training_arguments
 
@@ -23,18 +33,26 @@ def run(options: Namespace) -> None:
         raise ValueError("A comparison resumes and evaluates by itself, and pushes nothing. Drop the flag for that.")
     if folder.exists() and any(folder.iterdir()) and not (folder / RUNS_FOLDER).is_dir():
         raise ValueError(f"{folder} already exists and holds no comparison. Choose another --output-dir.")
-    arms = plan_arms(
-        options.arms,
-        shuffled=options.shuffled,
-        triplet=settings.mode if options.triplet else None,
-        sources=options.source_column is not None,
-    )
+    usual_arms = USUAL_ARMS
+    if options.label_column is not None:
+        usual_arms = ["ordinal", TEXT_PREFIX, "default"]  # many encoders have no RoPE to turn
+        if "max_eval_contexts" not in settings.given:
+            settings = replace(settings, max_eval_contexts=COMPARE_CLASSIFIED_EVENTS)
     seeds = options.seeds or (COMPARE_SEEDS if options.seed is None else [options.seed])
     with first_process_first(args):
-        splits = comparison_splits(read_corpus(options), settings, options.validate)
+        corpus = read_corpus(options)
+        if find_task(options.model, corpus) == MASKED:
+            raise ValueError(f"{options.model} is a masked LM, not a causal one. To compare it, give --label-column.")
+        arms = plan_arms(
+            options.arms or usual_arms,
+            shuffled=options.shuffled,
+            triplet=settings.mode if options.triplet else None,
+            sources=has_sources(corpus),
+        )
+        splits = comparison_splits(corpus, settings, options.validate)
 
     (folder / RUNS_FOLDER).mkdir(parents=True, exist_ok=True)
-    config = ComparisonConfig(options.model, splits, settings, args, labels=options.label_columns)
+    config = ComparisonConfig(options.model, splits, settings, args, labels=find_labels(corpus))
     runs = ComparisonRuns(config, folder / RUNS_FOLDER, keep_models=options.keep_models)
     with locked(folder) if args.process_index == 0 else nullcontext():
         results = compare(runs, arms, list(dict.fromkeys(seeds)), options.prefix_formats or PREFIX_FORMATS)
@@ -44,4 +62,6 @@ def run(options: Namespace) -> None:
         (folder / "report.html").write_text(comparison_report(results), encoding="utf-8")
     for title, table in comparison_tables(results).items():
         print(f"\n{title}\n{table.to_string(index=False)}")
+    if answers := did_time_help(results):
+        print("\nDid time help?", *answers, sep="\n")
     print(f"\nThe report is {folder / 'report.html'}")

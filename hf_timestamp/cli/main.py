@@ -22,11 +22,10 @@ from ..settings import (
     FILE_ENCODING,
     GENERATION_TEMPERATURE,
     GENERATORS,
-    MODES,
     RECEIPT_CONTEXT_LENGTH,
     RECEIPT_DATES,
-    TEXT_PREFIX,
     TIME_UNITS,
+    USUAL_ARMS,
     LoadSettings,
     RunSettings,
     flag_fields,
@@ -41,7 +40,6 @@ SETTING_GROUPS = {
     "examples": "examples",
     "loading": "loading",
 }
-USUAL_ARMS = [*MODES, TEXT_PREFIX]
 ARMS = USUAL_ARMS + ["default", "default_with_date"] + [f"generator_{name}" for name in GENERATORS]
 
 TRAINING_COMMANDS = ("demo", "train", "compare")
@@ -96,7 +94,13 @@ def _add_time_format(group: Any) -> None:
 def _add_corpus(parser: ArgumentParser, purpose_if_optional: str | None = None) -> None:
     group = parser.add_argument_group("corpus", purpose_if_optional)
     _add(group, "data", "files, a folder, a glob or a Hub data set", nargs="+", required=purpose_if_optional is None)
-    _add(group, "text-column", "dots reach nested fields", shown_default="the obvious column", metavar="NAME")
+    _add(
+        group,
+        "text-column",
+        "texts or chats; dots reach nested fields",
+        shown_default="the obvious column",
+        metavar="NAME",
+    )
     _add(group, "time-column", "", shown_default="the obvious column", metavar="NAME")
     _add(group, "source-column", "who wrote each event", shown_default="no sources", metavar="NAME")
     _add(group, "stream-column", "events with one value share timelines", shown_default="one stream", metavar="NAME")
@@ -104,6 +108,12 @@ def _add_corpus(parser: ArgumentParser, purpose_if_optional: str | None = None) 
     _add(group, "encoding", "the encoding of text files", default=FILE_ENCODING)
     _add(group, "data-split", "a Hub data set's split", shown_default="train", metavar="NAME")
     _add(group, "data-config", "a Hub data set's configuration", metavar="NAME")
+
+
+def _add_labels(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("labels", "What to predict in place of the text.").add_mutually_exclusive_group()
+    _add(group, "label-column", "each event's class, one of any number", metavar="NAME")
+    _add(group, "label-columns", "yes-or-no labels, for a causal model", nargs="+", metavar="NAME")
 
 
 def _add_run(parser: ArgumentParser, model: str | None = None, output_dir: str | None = None) -> Any:
@@ -143,12 +153,14 @@ def _demo(parser: ArgumentParser) -> None:
 
 def _train(parser: ArgumentParser) -> None:
     _add_corpus(parser)
+    _add_labels(parser)
     _add_single_run(parser)
     _add_settings(parser, {})
 
 
 def _compare(parser: ArgumentParser) -> None:
     _add_corpus(parser)
+    _add_labels(parser)
     _add_run(parser)
     _add_settings(parser, COMPARE_SETTINGS, skip=("write_date", "generator", "time_scales", "past", "update_rank"))
     group = parser.add_argument_group("comparison")
@@ -156,10 +168,9 @@ def _compare(parser: ArgumentParser) -> None:
         group,
         "arms",
         f"any of {', '.join(ARMS)}",
-        shown_default="the modes and text_prefix",
+        shown_default="the modes and text_prefix; for classes, ordinal, text_prefix and default",
         nargs="+",
         choices=ARMS,
-        default=USUAL_ARMS,
         metavar="ARM",
     )
     seeds = " ".join(map(str, COMPARE_SEEDS))
@@ -169,7 +180,6 @@ def _compare(parser: ArgumentParser) -> None:
         group, "shuffled", "arms to run again with shuffled dates", nargs="+", choices=dated, default=(), metavar="ARM"
     )
     _add(group, "triplet", "add content alone, with time in --mode, with source and with both", action="store_true")
-    _add(group, "label-columns", "predict these yes-or-no labels, not the text", nargs="+", default=(), metavar="NAME")
     _add(group, "prefix-formats", "strftime formats for text_prefix to choose from", nargs="+", metavar="FORMAT")
     _add(group, "validate", "for tuning: leave the test splits out, and split the rest again", action="store_true")
     _add(group, "keep-models", "save each run's model", action="store_true")
@@ -178,6 +188,7 @@ def _compare(parser: ArgumentParser) -> None:
 def _evaluate(parser: ArgumentParser) -> None:
     _add_checkpoint(parser)
     _add_corpus(parser)
+    _add_labels(parser)
     _add(parser, "all", "score every event, even from times that the model was trained on", action="store_true")
     _add(parser, "context-length", "", shown_default="that of training", type=int, metavar="N")
     _add(parser, "max-eval-contexts", "contexts scored in each split", shown_default="all", type=int, metavar="N")
@@ -199,6 +210,27 @@ def _generate(parser: ArgumentParser) -> None:
     _add(parser, "temperature", "0 takes the likeliest token", type=float, default=GENERATION_TEMPERATURE)
     _add(parser, "num-beams", "", type=int, default=1, metavar="N")
     _add(parser, "seed", "", type=int, default=0, metavar="N")
+
+
+def _chat(parser: ArgumentParser) -> None:
+    _add_checkpoint(parser)
+    parser.add_argument("--time", "--timestamp", help='a time, "now" or "unknown"; /time changes it in the chat')
+    _add(parser, "prompt", "answer this, and stop")
+    _add(parser, "system", "a system message", metavar="TEXT")
+    _add(parser, "source", "who is asking", metavar="NAME")
+    _add(parser, "reply-source", "who is answering", metavar="NAME")
+    _add_time_format(parser)
+    _add(parser, "max-new-tokens", "", type=int, default=256, metavar="N")
+    _add(parser, "temperature", "0 takes the likeliest token", type=float, default=GENERATION_TEMPERATURE)
+    _add(parser, "seed", "", type=int, default=0, metavar="N")
+
+
+def _predict(parser: ArgumentParser) -> None:
+    _add_checkpoint(parser)
+    _add(parser, "output", "a .csv, .tsv, .jsonl, .json or .parquet file", required=True, metavar="FILE")
+    _add(parser, "overwrite", "replace that file, once the new one is whole", action="store_true")
+    _add(parser, "context-length", "", shown_default="that of training", type=int, metavar="N")
+    _add_corpus(parser)
 
 
 def _inspect(parser: ArgumentParser) -> None:
@@ -290,6 +322,8 @@ COMMANDS = {
     "compare": (_compare, "train each method on the same events, and say which differences are real"),
     "evaluate": (_evaluate, "score a corpus with its true dates, shuffled dates and no dates"),
     "generate": (_generate, "continue a prompt as of a given time"),
+    "chat": (_chat, "talk to a model as of a given time"),
+    "predict": (_predict, "add a classifier's label and its probability to each row of a file"),
     "inspect": (_inspect, "show the periods that a model uses, its gate, lambda and its added parameters"),
     "date": (_date, "say when and by whom a text was written, or follow a phrase across the years"),
     "trust": (_trust, "show which sources a model relies on, and whether a claim is early or only far out"),

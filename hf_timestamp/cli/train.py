@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -29,7 +30,9 @@ CHECKPOINTING = (
 def read_settings(options: Namespace) -> RunSettings:
     """The flags that were given, over the command's defaults."""
     given = given_settings(options, RunSettings)
-    return RunSettings(**options.setting_defaults | given, given=tuple(given))
+    has_epochs = any(re.match("--num[-_]train", flag) for flag in options.training_flags)
+    chooses_epochs = options.max_steps is None and not has_epochs
+    return RunSettings(**options.setting_defaults | given, given=tuple(given), chooses_epochs=chooses_epochs)
 
 
 def _use_one_gpu(args: TrainingArguments, command: str) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from ..data.store import corpus_times, reading_options
+from ..data.store import all_times, has_sources, reading_options
 from ..data.time_arguments import parse_cycles
 from ..modeling import MODEL_FOR_TASK
 from ..modeling.checkpoint_files import WeightsOrigin, hub_options
@@ -129,7 +129,7 @@ def add_timestamps(
         raise ValueError(f"drift_turns is {drift_turns}; it must be a positive number.")
 
     reading = {} if corpus is None else reading_options(corpus)
-    times = None if corpus is None else corpus_times(corpus)
+    times = None if corpus is None else all_times(corpus)
     origin_us, range_us = _choose_range(time_range, times, mode, reading.get("time_defaults"))
     sources = check_sources(_corpus_sources(corpus, min_source_count) if sources is None else sources)
     if times is not None:
@@ -219,7 +219,7 @@ def _corpus_sources(corpus: datasets.Dataset | None, min_source_count: int) -> l
     if corpus is None:
         return []
     sources = fit_sources(corpus, min_source_count)
-    if not sources and "source" in corpus.column_names:
+    if not sources and has_sources(corpus):
         logger.warning(f"No source has {min_source_count} events, so the model has no source embeddings.")
     return sources
 
@@ -275,6 +275,7 @@ def wrap_backbone(backbone: Any, config: TimestampConfig, lexicon_size: int = 0)
         config.lexicon_size = min(lexicon_size, config.get_text_config().vocab_size)
         config.lexicon_spans = list(LEXICON_SPANS)
         config.state_scale = measure_states(backbone)
+    config.class_rates = config.task == "text-classification" and config.can_follow_labels and lexicon_size > 0
     if config.task == "text-generation" and config.has_fitted_embedding and config.output_size:
         config.shifted_layers = find_shifted_layers(backbone, config.output_size)
         config.shift_spans = [spans for spans in SHIFT_SPANS if spans * config.finest_span_us <= config.range_us]

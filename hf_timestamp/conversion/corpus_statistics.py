@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets.fingerprint import Hasher
 
+from ..data.contexts import tokenize_corpus
 from ..data.outliers import usual_range, without_outliers
 from ..data.store import corpus_times, encode_column
-from ..data.timelines import tokenize_corpus
 from ..modeling.configuration_timestamp import CYCLE_SECONDS, SECOND_US, UNKNOWN_TIME, TimestampConfig
 from ..modeling.processing_timestamp import TimestampProcessor, as_name
 from ..modeling.time_parsing import format_period, format_time
@@ -157,7 +157,7 @@ def search_cycles(
 
 
 def wording_signals(corpus: datasets.Dataset, processor: TimestampProcessor) -> tuple[np.ndarray, np.ndarray]:
-    """The times of a sample of events (n,), and which tokens each uses, hashed into a few channels (n, channels)."""
+    """The times of a sample of events (n,), and their tokens and any class, hashed into channels (n, channels)."""
     rng = np.random.default_rng(0)
     rows = np.sort(rng.choice(len(corpus), min(len(corpus), SEARCH_EVENTS), replace=False))
     parts, start = [], 0
@@ -173,7 +173,12 @@ def wording_signals(corpus: datasets.Dataset, processor: TimestampProcessor) -> 
     sign = rng.choice([-1.0, 1.0], vocab_size)
     signals = np.bincount(event * SEARCH_CHANNELS + channel[token], sign[token], len(rows) * SEARCH_CHANNELS)
     lengths = np.maximum(np.bincount(event, minlength=len(rows)), 1)
-    return corpus_times(corpus)[rows], signals.reshape(len(rows), -1) / np.sqrt(lengths)[:, None]
+    channels = signals.reshape(len(rows), -1) / np.sqrt(lengths)[:, None]
+    if "label" in corpus.column_names:
+        names, classes = encode_column(corpus, "label")
+        class_channels = np.eye(min(len(names), SEARCH_CHANNELS))
+        channels = np.hstack([channels, class_channels[classes[rows] % SEARCH_CHANNELS]])
+    return corpus_times(corpus)[rows], channels
 
 
 def fit_sources(corpus: datasets.Dataset, min_count: int) -> list[str]:

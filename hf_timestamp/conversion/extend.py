@@ -89,6 +89,7 @@ def _extend_processor(processor: TimestampProcessor, corpus: datasets.Dataset, m
     reading = reading_options(corpus)
     processor.time_defaults = processor.time_defaults | reading["time_defaults"]
     processor.source_column = reading["source_column"] or processor.source_column
+    processor.columns = processor.columns | reading["columns"]
 
 
 def _extend_range(config: TimestampConfig, times: np.ndarray) -> None:

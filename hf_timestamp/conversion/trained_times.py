@@ -7,10 +7,10 @@ import datasets
 import numpy as np
 from transformers.trainer_utils import has_length
 
+from ..data.contexts import Contexts
 from ..data.outliers import usual_range
-from ..data.splits import FUTURE, HELDOUT, TRAIN, Spans, divide_corpus, in_spans
+from ..data.splits import FUTURE, HELDOUT, TRAIN, Spans, divide_corpus, was_trained_on
 from ..data.store import corpus_times
-from ..data.timelines import TimelineDataset
 from ..modeling.configuration_timestamp import UNKNOWN_TIME
 from ..modeling.integrations import active_channel
 from ..modeling.placement import whole_tensor
@@ -65,8 +65,8 @@ def set_trained_spans(model: Any, spans: Spans) -> None:
 def _known_times(examples: Any) -> np.ndarray:
     """The distinct times of a trainer's data set. There are none if reading them all would take too long."""
     times = np.empty(0, dtype=np.int64)
-    if isinstance(examples, TimelineDataset):
-        times = examples.times
+    if isinstance(examples, Contexts):
+        times = examples.all_times
     elif not isinstance(examples, dict) and has_length(examples) and len(examples) <= MAX_EXAMPLES_READ:
         each = [np.unique(np.asarray(example["timestamps"])) for example in examples if "timestamps" in example]
         times = np.concatenate([times, *each])
@@ -93,6 +93,6 @@ def unseen_parts(model: Any, corpus: datasets.Dataset) -> dict[str, datasets.Dat
     A part that is empty is left out. Events with no time are always trained on, so they are in neither.
     """
     times = corpus_times(corpus)
-    seen = (times == UNKNOWN_TIME) | in_spans(times, trained_spans(model))
+    seen = (times == UNKNOWN_TIME) | was_trained_on(corpus, trained_spans(model))
     split = np.where(seen, TRAIN, np.where(times > model.config.time_range_us[1], FUTURE, HELDOUT))
     return {name: part for name, part in divide_corpus(corpus, split).items() if name != "train" and len(part)}

@@ -13,6 +13,7 @@ from ..modeling.configuration_timestamp import IGNORE_INDEX, TIME_INPUTS
 from ..modeling.processing_timestamp import Example, TimestampProcessor, with_attention_mask
 
 MASK_PROBABILITY = 0.15
+MASK_DRAWS = 100
 
 
 def _unpadded(feature: Mapping[str, Any], processor: TimestampProcessor, *others: str) -> Example:
@@ -91,6 +92,15 @@ class TimestampCollator:
         return row
 
 
+def _mask_some(masker: Any, input_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Draws again if no token is masked, since the loss of such a batch is not a number."""
+    for _ in range(MASK_DRAWS):
+        masked, labels = masker.torch_mask_tokens(input_ids.clone())
+        if (labels != IGNORE_INDEX).any():
+            break
+    return masked, labels
+
+
 @dataclass
 class TimestampPaddingCollator:
     """Pads examples on the right, for a masked LM or a classifier. An example's `label` becomes the batch's `labels`.
@@ -109,7 +119,7 @@ class TimestampPaddingCollator:
         batch = default_collate([self.processor.pad_example(example, width, "right") for example in examples])
         if self.mask_probability:
             masker = DataCollatorForLanguageModeling(self.processor.tokenizer, mlm_probability=self.mask_probability)
-            batch["input_ids"], batch["labels"] = masker.torch_mask_tokens(batch["input_ids"])
+            batch["input_ids"], batch["labels"] = _mask_some(masker, batch["input_ids"])
         elif name := next((name for name in ("label", "labels") if name in features[0]), None):
             batch["labels"] = torch.tensor([np.asarray(feature[name]).tolist() for feature in features])
         return batch

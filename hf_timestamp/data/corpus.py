@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -16,103 +15,22 @@ import pyarrow.compute as pc
 
 from ..modeling.configuration_timestamp import IGNORE_INDEX, UNKNOWN_TIME
 from ..modeling.processing_timestamp import MAX_EVENT_CHARACTERS, as_name
-from ..modeling.time_parsing import TimeError, TimeFormat, format_time, parse_times, read_fields, read_time_column
+from ..modeling.time_parsing import TimeError, TimeFormat, format_time, parse_times, read_time_column
 from ..settings import FILE_ENCODING
+from .columns import choose_columns
+from .messages import CHAT_FIELDS, ChatReader, find_chats
 from .outliers import find_placeholders
 from .store import READING_NOTE, TIME_TYPE, Store, corpus_times, open_store
 from .tables import Table, Values, open_tables
 
 logger = logging.getLogger(__name__)
 
-# In each role, a name of the first group outranks the second.
-USUAL_NAMES = {
-    "text": ({"text"}, {"body", "content", "message", "fulltext", "tweet", "post", "comment", "review", "article"}),
-    "time": (
-        {"timestamp"},
-        {"time", "date", "datetime", "createdat", "created", "createdutc", "published", "publishedat", "postedat"},
-    ),
-}
 LABEL_VALUES = {
     **dict.fromkeys(("1", "1.0", "true", "yes"), 1),
     **dict.fromkeys(("0", "0.0", "false", "no"), 0),
     "": IGNORE_INDEX,
 }
 TOTALS = ("total", "totals", "grand total")
-
-
-class MissingColumnError(ValueError):
-    """A table lacks the column that was named for a `role`."""
-
-    def __init__(self, message: str, role: str = "") -> None:
-        super().__init__(message)
-        self.role = role
-
-
-def _loose(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name).casefold()
-
-
-def _listed(names: Any) -> str:
-    return ", ".join(map(repr, list(names)[:40]))
-
-
-def _option(role: str) -> str:
-    if role.startswith("label"):
-        return "--label-columns (labels= in Python)"
-    return f"--{role.replace('_', '-')}-column ({role}= in Python)"
-
-
-def _find_column(table: Table, sample: dict[str, list[Any]], role: str, wanted: str) -> str:
-    """The column with this name, whatever its letter case and spaces."""
-
-    def matches(names: Any) -> list[str]:
-        return [wanted] if wanted in names else [name for name in names if _loose(name) == _loose(wanted)]
-
-    found = matches(sample) or matches(table.all_columns())
-    if len(found) != 1:
-        message = f"{table.name} has no column {wanted!r}. Set {_option(role)} to one of {_listed(sample)}."
-        raise MissingColumnError(message, role)
-    return found[0]
-
-
-def _kind(values: list[Any]) -> str:
-    """A column of mostly dates is "time", one of other strings is "text", and the rest are "other"."""
-    texts = [str(value) for value in values if value is not None and str(value).strip()]
-    shapes = list(read_fields(texts))
-    if 2 * sum(len(rows) for rows, fields in shapes if fields and "year" in fields) > len(texts):
-        return "time"
-    wordy = any(fields is None for _, fields in shapes) and any(isinstance(value, str) for value in values)
-    return "text" if wordy else "other"
-
-
-def _guess_column(table: Table, sample: dict[str, list[Any]], role: str, taken: list[str]) -> str:
-    free = [name for name in sample if name not in taken]
-    fitting = [name for name in free if _kind(sample[name]) == role]
-    best_names, other_names = USUAL_NAMES[role]
-    named = [name for name in free if _loose(name) in best_names]
-    named = named or [name for name in free if _loose(name) in other_names]
-    # A second column of dates is a real rival, whatever its name: only the user knows which time they mean.
-    rivals = [name for name in fitting if name not in named] if role == "time" or not named else []
-    candidates = named if [_loose(name) for name in named] == ["timestamp"] else named + rivals
-    if len(candidates) != 1:
-        raise ValueError(
-            f"{table.name}: the {role} column is not obvious. Set {_option(role)} to one of "
-            f"{_listed(candidates or sample)}."
-        )
-    logger.warning(f"{table.name}: taking {candidates[0]!r} as the {role} column.")
-    return candidates[0]
-
-
-def _choose_columns(table: Table, wanted: dict[str, str | None]) -> dict[str, str]:
-    """The table's column for each role. A role whose name is None is guessed."""
-    sample = table.sample()
-    if not sample:
-        raise ValueError(f"{table.name} has no rows.")
-    chosen = {role: _find_column(table, sample, role, name) for role, name in wanted.items() if name is not None}
-    for role in ("time", "text"):
-        if role not in chosen:
-            chosen[role] = _guess_column(table, sample, role, list(chosen.values()))
-    return {role: chosen[role] for role in wanted}
 
 
 def _strings(values: Values, table: Table, first_row: int, role: str) -> pa.Array:
@@ -138,8 +56,9 @@ def _strings(values: Values, table: Table, first_row: int, role: str) -> pa.Arra
 class _Reader:
     """Streams the tables' texts and names to a store while the parser takes their times."""
 
-    def __init__(self, tables: list[Table], wanted: dict[str, str | None]) -> None:
+    def __init__(self, tables: list[Table], wanted: dict[str, str | None], chats: ChatReader | None) -> None:
         self.tables = tables
+        self.chats = chats
         self.wanted = wanted
         self.first_rows: list[int] = []
         self.rows = 0
@@ -151,24 +70,29 @@ class _Reader:
 
     def time_chunks(self, store: Store) -> Iterator[Any]:
         for table in self.tables:
-            columns = _choose_columns(table, self.wanted)
-            self.wanted = dict(columns)  # what was guessed in the first file holds for the rest
+            columns = self.chats.columns(table) if self.chats else choose_columns(table, self.wanted)
+            self.wanted |= columns  # what was guessed in the first file holds for the rest
             self.first_rows.append(self.rows)
             for batch in table.batches(list(columns.values())):
                 values = dict(zip(columns, batch, strict=True))
-                times = values.pop("time")
-                first_row = self.rows - self.first_rows[-1]
-                strings = {role: _strings(cells, table, first_row, role) for role, cells in values.items()}
-                store.write(self._events(strings, columns))
-                self.rows += len(times)
+                if self.chats is None:
+                    times = values.pop("time")
+                    first_row = self.rows - self.first_rows[-1]
+                    strings = {role: _strings(cells, table, first_row, role) for role, cells in values.items()}
+                    events = self._events(strings, columns)
+                else:
+                    events, times = self.chats.read(values, lambda row: self.place(self.rows + row))
+                self._check_text(events["text"])
+                store.write(events)
+                self.rows += len(events)
                 yield times
 
     def _events(self, strings: dict[str, pa.Array], columns: dict[str, str]) -> pa.Table:
         """One batch's events without their times, from each role's cells and its column's name."""
-        events = {"text": self._checked_text(strings["text"])}
+        events = {"text": strings["text"].fill_null("")}
         labels = []
         for role, cells in strings.items():
-            if role.startswith("label"):
+            if role.startswith("label "):
                 labels.append(self._labels(cells, columns[role]))
             elif role != "text":
                 events[role] = pc.if_else(pc.equal(cells, ""), None, cells)
@@ -206,15 +130,13 @@ class _Reader:
         )
         return pa.array(numbers.astype(float))
 
-    def _checked_text(self, text: pa.Array) -> pa.Array:
-        text = text.fill_null("")
+    def _check_text(self, text: pa.Array) -> None:
         lengths = np.asarray(pc.utf8_length(text))
         self.has_text |= bool(lengths.any())
         advice = f"the limit is {MAX_EVENT_CHARACTERS:,}. Split it into several rows."
         self._refuse_any(
             lengths > MAX_EVENT_CHARACTERS, lambda row: f"the text has {lengths[row]:,} characters, and {advice}"
         )
-        return text
 
 
 def _blank_placeholders(times: np.ndarray) -> None:
@@ -225,28 +147,47 @@ def _blank_placeholders(times: np.ndarray) -> None:
 
 
 def _with_times(
-    store: Store, schema: pa.Schema, columns: dict[str, np.ndarray], last_rows: list[int], description: str
+    store: Store,
+    schema: pa.Schema,
+    columns: dict[str, np.ndarray],
+    message_times: pa.Array | None,
+    last_rows: list[int],
+    keep_blank_rows: bool,
+    description: str,
 ) -> datasets.Dataset:
     """Copies the stored rows once to add their times, which are known only when the whole column has been seen."""
     counts: Counter[str] = Counter()
     times = columns["timestamp"]
     schema = schema.insert(1, pa.field("timestamp", TIME_TYPE))
     schema = pa.schema(field.with_type(TIME_TYPE) if field.name in columns else field for field in schema)
+    if message_times is not None:
+        schema = schema.append(pa.field("message_times", message_times.type))
     with open_store(schema) as joined:
         end = 0
         for batch in store.reread():
             start, end = end, end + len(batch)
             undated = times[start:end] == UNKNOWN_TIME
             blank = np.asarray(pc.equal(batch["text"], ""))
-            keep = ~(undated & blank)
+            keep = ~(undated & blank) | keep_blank_rows
             counts["have neither a text nor a time, and were left out"] += int((~keep).sum())
-            if end - 1 in last_rows and undated[-1] and batch["text"][-1].as_py().lower() in TOTALS:
+            if (
+                not keep_blank_rows
+                and end - 1 in last_rows
+                and undated[-1]
+                and batch["text"][-1].as_py().lower() in TOTALS
+            ):
                 keep[-1] = False
                 counts["are a table's line of totals, and were left out"] += 1
+            if "label" in schema.names:
+                unlabelled = keep & np.asarray(batch["label"].is_null())
+                counts["have no label, and were left out"] += int(unlabelled.sum())
+                keep &= ~unlabelled
             counts['have no time, and count as "time unknown"'] += int((undated & keep).sum())
             counts["have no text"] += int((blank & keep).sum())
             parts = {name: values[start:end] for name, values in columns.items()}
             dated = {name: pa.array(part, TIME_TYPE, mask=part == UNKNOWN_TIME) for name, part in parts.items()}
+            if message_times is not None:
+                dated["message_times"] = message_times[start:end]
             batch = pa.table([dated[name] if name in dated else batch[name] for name in schema.names], schema=schema)
             joined.write(batch if keep.all() else batch.filter(keep))
         for what, count in counts.items():
@@ -262,6 +203,7 @@ def load_corpus(
     source: str | None = None,
     stream: str | None = None,
     *,
+    label: str | None = None,
     labels: Sequence[str] = (),
     outcome: str | None = None,
     outcome_time: str | None = None,
@@ -271,6 +213,7 @@ def load_corpus(
     latest_year: int | None = None,
     time_defaults: dict[str, Any] | None = None,
     encoding: str = FILE_ENCODING,
+    keep_blank_rows: bool = False,
     split: str | None = None,
     config: str | None = None,
 ) -> datasets.Dataset:
@@ -278,28 +221,39 @@ def load_corpus(
 
     Args:
         data: A file, a glob, a folder, a list of those, a Hub data set's name, a `Dataset` or a `DataFrame`.
-        text, time: Column names, with dots for nested fields. Left out, the obvious column is taken.
+        text, time: Column names, with dots for nested fields. Left out, the obvious column is taken. The
+            text may be a column of chats, whose messages may have their own times and sources.
         source: The column that says who wrote each event.
         stream: The column whose events belong in one timeline: a user, a thread, a feed.
+        label: The column that names each event's class. A row that has none is left out.
         labels: Columns of yes-or-no labels. They become the column `labels`: lists of 1, 0, or -100 where empty.
         outcome, outcome_time: For `track_record`: how each claim turned out, as a number or a yes or no, and when that
             became known.
         timezone, date_order, time_unit, latest_year: See `TimeFormat`.
         time_defaults: A trained model's `processor.time_defaults`, to read this file as its training file was read.
         encoding: That of text files.
+        keep_blank_rows: Whether a row with neither a text nor a time stays, and a line of totals.
         split, config: Those of a Hub data set.
 
     Returns:
-        The columns `text` and `timestamp` (microseconds, UTC; null if unknown), and any others that are named.
+        The columns `text` and `timestamp` (microseconds, UTC; null if unknown), and any others that are named. A chat
+        is one row, at the time of its latest message. It also has `messages` and `tools` as JSON, and the lists
+        `message_times` and `source`.
     """
     form = TimeFormat(timezone, date_order, time_unit, latest_year, time_defaults)
-    roles = {"source": source, "stream": stream, "outcome": outcome, "outcome_time": outcome_time}
+    roles = {"source": source, "stream": stream, "label": label, "outcome": outcome, "outcome_time": outcome_time}
     names = {role: name for role, name in roles.items() if name is not None}
     wanted = {"text": text, "time": time, **names} | {f"label {number}": name for number, name in enumerate(labels)}
-    reader = _Reader(open_tables(data, encoding, split, config), wanted)
+    if label is not None and labels:
+        raise ValueError("Give --label-column for one class of several, or --label-columns for yes-or-no labels.")
+    tables = open_tables(data, encoding, split, config)
+    chats = find_chats(tables[0], wanted)
+    reader = _Reader(tables, wanted, chats)
     schema = pa.schema([(role, pa.float64() if role == "outcome" else pa.string()) for role in ("text", *names)])
     if labels:
         schema = schema.append(pa.field("labels", pa.list_(pa.int8())))
+    if chats is not None:
+        schema = CHAT_FIELDS
     with open_store(schema) as store:
         try:
             timestamps, settled = read_time_column(reader.time_chunks(store), form)
@@ -307,15 +261,27 @@ def load_corpus(
             if outcome_time is not None:
                 times["outcome_time"] = parse_times((batch["outcome_time"] for batch in store.reread()), form)
         except TimeError as error:
-            raise ValueError(f"{reader.place(error.row)}: {error}") from None
+            raise ValueError(f"{reader.place(chats.row_of(error.row) if chats else error.row)}: {error}") from None
         if not reader.has_text:
             problem = f"no text in its column {reader.wanted['text']!r}" if reader.rows else "no rows"
             raise ValueError(f"{reader.tables[0].name} has {problem}.")
         for column in times.values():
             _blank_placeholders(column)
-        reading = json.dumps({"time_defaults": settled, "source_column": reader.wanted.get("source")})
+        message_times = None
+        if chats is not None:
+            times["timestamp"], message_times = chats.spread(timestamps)
+        columns = {role: reader.wanted.get(role) for role in ("text", "time", "label")} | {"labels": list(labels)}
+        reading = {
+            "time_defaults": settled,
+            "source_column": reader.wanted.get("source"),
+            "columns": {role: name for role, name in columns.items() if name},
+        }
         last_rows = [row - 1 for row in [*reader.first_rows[1:], reader.rows]]
-        corpus = _with_times(store, schema, times, last_rows, READING_NOTE + reading)
+        corpus = _with_times(
+            store, schema, times, message_times, last_rows, keep_blank_rows, READING_NOTE + json.dumps(reading)
+        )
+    if label is not None and not len(corpus):
+        raise ValueError(f"{tables[0].name} has no label in its column {label!r}.")
     logger.info(f"Read {describe_corpus(corpus)}.")
     return corpus
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..modeling.configuration_timestamp import UNKNOWN_TIME
 from ..settings import SPLIT_FRACTION
-from .store import corpus_times, open_store, read_batches
+from .store import all_times, corpus_times, has_chats, message_starts, open_store, read_batches
 
 SPLITS = ("train", "heldout", "future")
 TRAIN, HELDOUT, FUTURE = range(3)
@@ -24,6 +24,12 @@ def in_spans(times: np.ndarray, spans_us: Spans) -> np.ndarray:
     """Which times lie in one of the spans, which are sorted, do not overlap, and include both their ends."""
     firsts, lasts = np.array(spans_us, dtype=np.int64).reshape(-1, 2).T
     return np.searchsorted(firsts, times, side="right") > np.searchsorted(lasts, times, side="left")
+
+
+def was_trained_on(corpus: datasets.Dataset, spans_us: Spans) -> np.ndarray:
+    """Which events have a time in one of the spans. For a chat, that is the time of any message."""
+    is_inside = in_spans(all_times(corpus), spans_us)
+    return np.logical_or.reduceat(is_inside, message_starts(corpus)[:-1]) if has_chats(corpus) else is_inside
 
 
 def _places(counts: np.ndarray) -> np.ndarray:
@@ -108,4 +114,7 @@ def split_corpus(
         spans: The number of held-out stretches.
         trained_us: When a model is trained further, its `trained_spans`. Events in them all go to `train`.
     """
-    return divide_corpus(corpus, assign_splits(corpus_times(corpus), heldout, future, spans, trained_us))
+    split = assign_splits(corpus_times(corpus), heldout, future, spans, trained_us)
+    if trained_us and has_chats(corpus):
+        split[was_trained_on(corpus, trained_us)] = TRAIN
+    return divide_corpus(corpus, split)

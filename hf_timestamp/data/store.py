@@ -11,6 +11,7 @@ from typing import Any
 import datasets
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..modeling.checkpoint_files import file_digest
 from ..modeling.configuration_timestamp import UNKNOWN_TIME
@@ -71,9 +72,10 @@ def open_store(schema: pa.Schema) -> Iterator[Store]:
 
 
 def reading_options(corpus: datasets.Dataset) -> dict[str, Any]:
-    """The `time_defaults` and the `source_column` with which `load_corpus` read a corpus."""
+    """The `time_defaults`, the `source_column` and the other `columns` with which `load_corpus` read a corpus."""
     notes = [line for line in corpus.info.description.splitlines() if line.startswith(READING_NOTE)]
-    return json.loads(notes[-1].removeprefix(READING_NOTE)) if notes else {"time_defaults": {}, "source_column": None}
+    noted = json.loads(notes[-1].removeprefix(READING_NOTE)) if notes else {}
+    return {"time_defaults": {}, "source_column": None, "columns": {}} | noted
 
 
 def corpus_windows(corpus: datasets.Dataset) -> Iterator[datasets.Dataset]:
@@ -115,7 +117,35 @@ def corpus_times(corpus: datasets.Dataset) -> np.ndarray:
     )
 
 
+def has_chats(corpus: datasets.Dataset) -> bool:
+    """Whether each event is a conversation."""
+    return "message_times" in corpus.column_names
+
+
+def all_times(corpus: datasets.Dataset) -> np.ndarray:
+    """As `corpus_times`, but with the time of every message of a chat."""
+    if not has_chats(corpus):
+        return corpus_times(corpus)
+    return pc.list_flatten(read_column(corpus, "message_times")).to_numpy()
+
+
+def message_starts(corpus: datasets.Dataset) -> np.ndarray:
+    """Where each chat starts among `all_times`, and then their number."""
+    return np.append(0, np.cumsum(pc.list_value_length(read_column(corpus, "message_times")).to_numpy()))
+
+
+def has_sources(corpus: datasets.Dataset) -> bool:
+    """Whether a corpus says who wrote its events."""
+    return "source" in corpus.column_names and (not has_chats(corpus) or bool(encode_column(corpus, "source")[0]))
+
+
 def encode_column(corpus: datasets.Dataset, name: str) -> tuple[list[str], np.ndarray]:
-    """The distinct values of a column, and each event's index among them, or -1 where it has none."""
-    encoded = read_column(corpus, name).cast(pa.string()).dictionary_encode().combine_chunks()
+    """The distinct values of a column, and each event's index among them, or -1 where it has none.
+
+    A column of lists, such as the sources of a chat, gives an index for each item.
+    """
+    column = read_column(corpus, name)
+    if pa.types.is_list(column.type):
+        column = pc.list_flatten(column)
+    encoded = column.cast(pa.string()).dictionary_encode().combine_chunks()
     return encoded.dictionary.to_pylist(), encoded.indices.fill_null(-1).to_numpy()

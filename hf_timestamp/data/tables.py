@@ -61,6 +61,16 @@ class Table(ABC):
     def batches(self, columns: list[str]) -> Iterator[list[Values]]:
         """All rows of the given columns."""
 
+    @abstractmethod
+    def records(self) -> Iterator[list[dict[str, Any]]]:
+        """All rows in batches, with every cell as it was saved."""
+
+    def schema(self) -> pa.Schema:
+        """The Arrow types of the `records`."""
+        return pa.unify_schemas(
+            [pa.schema(pa.array(batch).type) for batch in self.records()], promote_options="permissive"
+        )
+
     def all_columns(self) -> list[str]:
         """Every column, even one that the first rows lack."""
         return list(self.sample())
@@ -123,6 +133,12 @@ class ArrowTable(Table):
     def batches(self, columns: list[str]) -> Iterator[list[Values]]:
         return ([table[name] for name in columns] for table in self._flat(self.batch_rows(columns), columns))
 
+    def records(self) -> Iterator[list[dict[str, Any]]]:
+        return (table.to_pylist() for table in self.read(self.batch_rows(self.all_columns()), None))
+
+    def schema(self) -> pa.Schema:
+        return next(iter(self.read(SAMPLE_ROWS, None))).schema.remove_metadata()
+
 
 def parquet_table(path: Path, open_file: Callable[[], Any]) -> Table:
     """The Parquet file at `path`, which `open_file` opens and decompresses."""
@@ -160,6 +176,9 @@ class FrameTable(Table):
         for start in range(0, len(self.frame), size):
             yield [self._values(self.frame.iloc[start : start + size], name) for name in columns]
 
+    def records(self) -> Iterator[list[dict[str, Any]]]:
+        yield self.frame.to_dict("records")
+
     @staticmethod
     def _values(part: pd.DataFrame, name: str) -> Values:
         if name not in part.columns:
@@ -196,6 +215,15 @@ class TextFile(Table):
     @abstractmethod
     def pick(self, rows: list[Any], column: str) -> list[Any]:
         """One column of some rows."""
+
+    def as_record(self, row: Any) -> dict[str, Any]:
+        """One of the `rows`, with its cells by name."""
+        return row
+
+    def records(self) -> Iterator[list[dict[str, Any]]]:
+        rows, size = self.rows(), self.batch_rows(list(self.sample()))
+        while batch := [self.as_record(row) for _, row in islice(rows, size)]:
+            yield batch
 
     def place(self, row: int) -> str:
         line, _ = next(islice(self.rows(), row, None))
@@ -290,6 +318,14 @@ class DelimitedFile(TextFile):
             raise ValueError(f"{self.name} has more than one column named {column!r}. Rename one.")
         index = self.header[1].index(column)
         return [cells[index].strip(" ") for cells in rows]
+
+    @cached_property
+    def _distinct_names(self) -> list[str]:
+        names = self.header[1]
+        return [f"{name} ({index + 1})" if name in names[:index] else name for index, name in enumerate(names)]
+
+    def as_record(self, row: Any) -> dict[str, Any]:
+        return dict(zip(self._distinct_names, row, strict=False))
 
     def sample(self) -> dict[str, list[Any]]:
         rows = [cells for _, cells in islice(self.rows(), SAMPLE_ROWS)]

@@ -1,71 +1,14 @@
 """Events to training examples: which pieces of text share a context, and the tokens of each context."""
 
-import copy
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Self
-
 import datasets
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
-import torch
-from datasets.fingerprint import Hasher
 
-from ..modeling.configuration_timestamp import IGNORE_INDEX, UNKNOWN_SOURCE, UNKNOWN_TIME, require_choice
+from ..modeling.configuration_timestamp import IGNORE_INDEX, UNKNOWN_TIME, require_choice
 from ..modeling.processing_timestamp import Example, TimestampProcessor, append_tokens
 from ..settings import CONTEXT_LENGTH, SAMPLINGS, RunSettings
-from .store import corpus_times, corpus_windows, encode_column, read_column, row_bytes
-
-TOKENIZE_BATCH_BYTES = 1_000_000
-
-
-@dataclass(frozen=True)
-class Pieces:
-    """Pieces of text in order of stream, then time. A piece is an event, or a part of one that overfills a context.
-
-    Attributes:
-        event: The corpus row of each piece.
-        offset: The index of its first token in that event.
-        tokens_before: The tokens that all earlier pieces take, separators included; one longer than the others.
-        stream_starts: The first piece of each stream, then the number of pieces.
-        budget: The tokens that a context has for its pieces.
-    """
-
-    event: np.ndarray
-    offset: np.ndarray
-    tokens_before: np.ndarray
-    stream_starts: np.ndarray
-    budget: int
-
-    @classmethod
-    def cut(cls, lengths: np.ndarray, times: np.ndarray, streams: np.ndarray, budget: int) -> Self:
-        """The pieces of events with these `lengths` in tokens, `times` and `streams`."""
-        event = np.lexsort((times, streams)).astype(np.int32)
-        room = budget - 1
-        offset = np.zeros(len(event), dtype=np.int32)
-        if lengths.max() > room:
-            counts = np.maximum((lengths[event] + room - 1) // room, 1)
-            event = np.repeat(event, counts)
-            first_piece = np.repeat(np.cumsum(counts) - counts, counts)
-            offset = ((np.arange(len(event)) - first_piece) * room).astype(np.int32)
-        tokens_before = np.append(0, np.cumsum(np.minimum(lengths[event] - offset, room) + 1, dtype=np.int64))
-        changes = np.flatnonzero(np.diff(streams[event])) + 1
-        return cls(event, offset, tokens_before, np.concatenate([[0], changes, [len(event)]]), budget)
-
-    def stream_of(self, piece: int) -> tuple[int, int]:
-        """The first piece of this piece's stream, and that of the next stream."""
-        number = np.searchsorted(self.stream_starts, piece, side="right")
-        return int(self.stream_starts[number - 1]), int(self.stream_starts[number])
-
-    def size(self, pieces: np.ndarray) -> np.ndarray:
-        """The tokens that each of these pieces takes, with its separator."""
-        return self.tokens_before[pieces + 1] - self.tokens_before[pieces]
-
-    def fitting(self, ranked: np.ndarray) -> np.ndarray:
-        """The first distinct pieces of `ranked` that fit one context, in order of time."""
-        ranked = ranked[np.sort(np.unique(ranked, return_index=True)[1])]
-        return np.sort(ranked[np.cumsum(self.size(ranked)) <= self.budget])
+from .contexts import Contexts, Pieces, source_ids, tokenize_corpus
+from .store import corpus_times, encode_column, has_chats, read_column
 
 
 def _consecutive_starts(pieces: Pieces) -> np.ndarray:
@@ -110,28 +53,6 @@ def _log_uniform_span(pieces: Pieces, times: np.ndarray, target: int, rng: np.ra
     return pieces.fitting(first + rng.permutation(chosen))
 
 
-def tokenize_corpus(corpus: datasets.Dataset, processor: TimestampProcessor) -> datasets.Dataset:
-    """The columns `input_ids` and `length`, cached by `datasets` for this corpus and tokenizer."""
-
-    def tokenize(batch: pa.Table) -> pa.Table:
-        tokens = pa.array(processor.tokenize(batch["text"].fill_null("").to_pylist()), pa.list_(pa.int32()))
-        return pa.table({"input_ids": tokens, "length": pc.list_value_length(tokens)})
-
-    tokenizer = processor.tokenizer
-    # Pickling a vocabulary token by token takes most of a second, and a fast tokenizer can write itself out.
-    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer
-    key = Hasher.hash((corpus._fingerprint, rules, "special tokens are text"))
-    size = max(int(TOKENIZE_BATCH_BYTES / (row_bytes(corpus) + 1)), 2)
-    settings = {"batched": True, "batch_size": size, "remove_columns": "text", "desc": "Tokenising"}
-    parts = [
-        window.select_columns("text")
-        .with_format("arrow")
-        .map(tokenize, new_fingerprint=f"{key}-{number}-{len(window)}", **settings)
-        for number, window in enumerate(corpus_windows(corpus))
-    ]
-    return datasets.concatenate_datasets(parts)
-
-
 def _streams(corpus: datasets.Dataset, times: np.ndarray) -> np.ndarray:
     """A number for each stream. An event with no stream stands alone, and undated events stay apart from dated ones."""
     streams = np.zeros(len(times), dtype=np.int32)
@@ -141,7 +62,7 @@ def _streams(corpus: datasets.Dataset, times: np.ndarray) -> np.ndarray:
     return 2 * streams + (times == UNKNOWN_TIME)
 
 
-class TimelineDataset(torch.utils.data.Dataset):
+class TimelineDataset(Contexts):
     """The contexts of a corpus, for `TimestampCollator`. Tokens stay on disk, and each context is built when asked for.
 
     Args:
@@ -173,87 +94,35 @@ class TimelineDataset(torch.utils.data.Dataset):
             budget -= 1  # its first event has a separator too
         if budget < 3:
             raise ValueError(f"context_length is {context_length}, which leaves no room for text.")
-        if not 0 <= dropout < 1:
-            raise ValueError(f"dropout is {dropout}; it must be at least 0 and less than 1.")
         times = corpus_times(corpus)
-        if not len(times):
-            raise ValueError("The corpus has no events.")
-        self.processor = processor
-        self.context_length = context_length
+        if has_chats(corpus):
+            raise ValueError("This corpus holds chats, which need their template. Use ChatDataset.")
+        super().__init__(corpus, processor, context_length, dropout, seed, hide_times)
         self.sampling = sampling
-        self.dropout = dropout
-        self.hide_times = hide_times
-        self.seed = seed
-        self.epoch = 0
         self.tokens = tokenize_corpus(corpus, processor)
         lengths = read_column(self.tokens, "length").to_numpy()
-        self.pieces = Pieces.cut(lengths, times, _streams(corpus, times), budget)
-        if sampling == "single":
-            self.starts = np.arange(len(self.pieces.event) + 1)
-        else:
+        self._set_pieces(Pieces.cut(lengths, times, _streams(corpus, times), budget), times)
+        if sampling != "single":
             self.starts = _consecutive_starts(self.pieces)
-        self.times = times[self.pieces.event]
-        self.shown_times = self.times  # those that the model is given, which a control replaces
-        self.source_ids = np.full(len(self.times), UNKNOWN_SOURCE, dtype=np.int32)
-        if "source" in corpus.column_names:
-            names, index = encode_column(corpus, "source")
-            self.source_ids = processor.source_names.look_up([*names, None]).astype(np.int32)[index[self.pieces.event]]
+        self.source_ids = source_ids(corpus, processor)[self.pieces.event]
         self.labels = None
         if "labels" in corpus.column_names:
             self.labels = pc.list_flatten(read_column(corpus, "labels")).to_numpy().reshape(len(times), -1)
 
-    @cached_property
-    def _ids(self) -> pa.ChunkedArray:
-        return self.tokens.data.column("input_ids")
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_ids"}  # a worker maps the file itself
-
-    @property
-    def num_tokens(self) -> int:
-        """The tokens of all the events, with a separator for each piece."""
-        return int(self.pieces.tokens_before[-1])
-
-    def set_epoch(self, epoch: int) -> None:
-        """Gives each `epoch` its own draws. `TimestampTrainer` calls it."""
-        self.epoch = epoch
-
-    def with_times(self, times: np.ndarray) -> Self:
-        """The same contexts, with other `times` on their pieces."""
-        other = copy.copy(self)
-        other.shown_times = times
-        return other
-
-    def shuffled(self, seed: int) -> Self:
-        """The control: the same texts and the same dates, paired at random by this `seed`."""
-        return self.with_times(np.random.default_rng(seed).permutation(self.times))
-
-    def alone(self) -> Self:
-        """The same pieces at the same times, each in a context of its own."""
-        other = copy.copy(self)
-        other.sampling = "single"
-        other.starts = np.arange(len(self.times) + 1)
-        return other
-
-    def __len__(self) -> int:
-        return len(self.starts) - 1
-
     def __getitem__(self, index: int) -> Example:
         index = range(len(self))[index]
-        rng = np.random.default_rng([self.seed, self.epoch, index])
+        rng = self._draws(index)
         chosen = np.arange(self.starts[index], self.starts[index + 1])
         if self.sampling == "random":
             chosen = _random_context(self.pieces, int(rng.choice(chosen)), rng)
         elif self.sampling == "log_uniform":
             chosen = _log_uniform_span(self.pieces, self.times, int(rng.choice(chosen)), rng)
 
-        times = np.where(rng.random() < self.dropout and self.hide_times, UNKNOWN_TIME, self.shown_times[chosen])
-        sources = np.where(rng.random(len(chosen)) < self.dropout, UNKNOWN_SOURCE, self.source_ids[chosen])
-        return self._assemble(chosen, times, sources.astype(np.int64))
+        return self._assemble(chosen, *self._drop_out(self.shown_times[chosen], self.source_ids[chosen], rng))
 
     def _assemble(self, chosen: np.ndarray, times: np.ndarray, sources: np.ndarray) -> Example:
         room = self.pieces.budget - 1
-        rests = [self._ids[self.pieces.event[piece]].values.to_numpy()[self.pieces.offset[piece] :] for piece in chosen]
+        rests = [self._cell("input_ids", self.pieces.event[piece])[self.pieces.offset[piece] :] for piece in chosen]
         ends_its_event = np.array([len(rest) <= room for rest in rests])
         example, text_spans, is_date = self.processor.join([rest[:room] for rest in rests], times, sources)
         if self.labels is not None:

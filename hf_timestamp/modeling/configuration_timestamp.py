@@ -62,6 +62,7 @@ CHANNEL_SETTINGS = (
     "num_sources",
     "lexicon_size",
     "lexicon_spans",
+    "class_rates",
     "shifted_layers",
     "shift_spans",
     "updates",
@@ -71,6 +72,7 @@ CHANNEL_SETTINGS = (
 _ABSENT_FROM_FORMAT_1: dict[str, Any] = {
     "write_date": None,
     "lexicon_spans": [],
+    "class_rates": False,
     "shifted_layers": [],
     "shift_spans": [],
     "updates": [],
@@ -183,6 +185,7 @@ class TimestampConfig(TimeConfig):
         plain_head: Whether the backbone's logits are one linear layer on those states, neither scaled nor capped.
         lexicon_size: The number of tokens whose logits follow the time directly.
         lexicon_spans: The spans of its coarse and its fine level. It has none if it is learned, and not counted.
+        class_rates: Whether a classifier has a learned lexicon of its classes.
         added_spans_us: The stretches of time that later training added, each from its end nearer the first range.
         updates: For each later span that was learned apart from the past: `after_us`, the last time at which it is
             idle, its events' `first_us`, `last_us` and `num_events`, and its `num_sources` and `rank`.
@@ -227,6 +230,7 @@ class TimestampConfig(TimeConfig):
     plain_head: bool = False
     lexicon_size: int = 0
     lexicon_spans: list[int] = field(default_factory=list)
+    class_rates: bool = False
     added_spans_us: list[list[int]] = field(default_factory=list)
     updates: list[dict[str, int]] = field(default_factory=list)
     updated_linears: list[list[Any]] = field(default_factory=list)
@@ -286,6 +290,11 @@ class TimestampConfig(TimeConfig):
     def has_fitted_embedding(self) -> bool:
         """Whether time enters as our own form of the embedding, which alone has a lexicon and shifted layers."""
         return self.mode in EMBEDDING_MODES and self.encoding == "fitted"
+
+    @property
+    def can_follow_labels(self) -> bool:
+        """Whether a learned lexicon can follow each label's rate through time."""
+        return self.has_fitted_embedding and bool(self.knots_us)
 
     def channel_settings(self) -> dict[str, Any]:
         """The values of the `CHANNEL_SETTINGS`."""

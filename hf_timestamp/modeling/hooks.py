@@ -26,6 +26,8 @@ from .time_lexicon import LogitBias
 from .time_rope import Rope, backbone_rope, rope_layer_types, rotate_rope
 from .update_hooks import LOW_RANK_KEYWORD, attach_update_hooks
 
+# A classifier passes an empty list under this keyword, and gets back what is to be added to its logits.
+BIASES_KEYWORD = "time_logit_biases"
 # The turned (cos, sin) of each layer type travel from the decoder to its layers under this keyword.
 ROPE_KEYWORD = "timed_position_embeddings"
 # The shift of the last hidden states travels to the decoder's forward hook under this keyword.
@@ -329,7 +331,8 @@ def _inject_before_decoder(decoder: nn.Module, args: tuple, kwargs: dict[str, An
     if input_ids is None and "timestamps" not in kwargs:
         return None  # the wrapper has done it
     named_args = dict(zip(inspect.signature(decoder.forward).parameters, args, strict=False))
-    inputs, _ = inject_time(decoder, named_args | kwargs)
+    inputs, biases = inject_time(decoder, named_args | kwargs)
+    inputs.pop(BIASES_KEYWORD, []).extend(biases)
     return (), inputs
 
 

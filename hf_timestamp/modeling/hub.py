@@ -69,7 +69,7 @@ print(model(**inputs)[0])
 ## Results
 
 {% if scores -%}
-The loss in nats per token, on events that neither this run nor an earlier one trained on.
+The loss in nats per {{ unit }}, on events that neither this run nor an earlier one trained on.
 
 {{ scores }}
 {% else -%}
@@ -112,6 +112,12 @@ _MODE_DESCRIPTIONS = {
     "both": "a learned time embedding and learned RoPE angles",
 }
 SCORE_TITLES = {"loss": "True dates", "loss_shuffled_dates": "Shuffled dates", "loss_time_unknown": "Time unknown"}
+ANSWER_TITLES = {
+    "accuracy": "Accuracy",
+    "macro_f1": "Macro F1",
+    "calibration_error": "Calibration error",
+    "accuracy_shuffled_dates": "Accuracy with shuffled dates",
+}
 _SPLIT_TITLES = {"heldout": "Held-out spans", "future": "Future"}
 
 Scores = dict[str, dict[str, float]]  # for each split, what `evaluate` gives
@@ -170,6 +176,8 @@ def _facts(config: TimestampConfig) -> dict[str, str]:
         "Mode": f"`{config.mode}`: {_MODE_DESCRIPTIONS[config.mode]}",
         "Sources": f"{config.num_sources - 1:,}, named in `processor_config.json`" if config.num_sources else "None",
     }
+    if "classification" in config.task:
+        facts["Labels"] = ", ".join(_escape(str(name)) for name in config.id2label.values())
     if config.write_date is not None:
         facts["Written date"] = f"The processor writes it before an event, as {_escape(config.write_date)}"
     if config.generator:
@@ -185,12 +193,14 @@ def _facts(config: TimestampConfig) -> dict[str, str]:
 
 
 def _score_table(scores: Scores) -> str:
-    names = [name for name in SCORE_TITLES if all(name in split_scores for split_scores in scores.values())]
+    titles, given = SCORE_TITLES | ANSWER_TITLES, next(iter(scores.values()))
+    names = [name for name in titles if all(name in split_scores for split_scores in scores.values())]
+    count = "events" if "events" in given else "tokens"
     rows = []
     for split, split_scores in scores.items():
-        losses = [f"{split_scores[name]:.3f}" for name in names]
-        rows.append([_SPLIT_TITLES[split], *losses, f"{split_scores['tokens']:,}"])
-    return markdown_table(["Split", *(SCORE_TITLES[name] for name in names), "Tokens"], rows)
+        figures = [f"{split_scores[name]:.3f}" for name in names]
+        rows.append([_SPLIT_TITLES[split], *figures, f"{split_scores[count]:,}"])
+    return markdown_table(["Split", *(titles[name] for name in names), count.capitalize()], rows)
 
 
 def describe_further(further: dict[str, float]) -> str:
@@ -241,6 +251,7 @@ def _render_card(config: TimestampConfig, name: str, scores: Scores | None = Non
         facts=_facts(config),
         auto_class=next(auto for auto, path in config.auto_map.items() if path.endswith(f".{config.architectures[0]}")),
         example_time=f'"{middle_date}"' if config.uses_time else "None",
+        unit="label" if "classification" in config.task else "token",
         scores=_score_table(scores) if scores else None,
         updates=_update_table(config) if config.updates else None,
         further=describe_further(further) if further else None,

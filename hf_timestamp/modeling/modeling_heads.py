@@ -7,13 +7,22 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
+from transformers.loss.loss_utils import ForSequenceClassificationLoss
 from transformers.modeling_outputs import TokenClassifierOutput
 
 from .configuration_timestamp import BIAS_GENERATORS, IGNORE_INDEX, TIME_INPUTS, TimestampConfig
-from .hooks import attach_time_channel, embed_tokens, find_decoder, inject_time, require_timestamps, without_none
+from .hooks import (
+    BIASES_KEYWORD,
+    attach_time_channel,
+    embed_tokens,
+    find_decoder,
+    inject_time,
+    require_timestamps,
+    without_none,
+)
 from .modeling_wrapper import BackboneWrapper, TimestampWrapper, class_reference
 from .time_encoding import Dense, reset_module
-from .time_lexicon import LearnedLexicon
+from .time_lexicon import LearnedLexicon, LogitBias
 
 
 def headless_and_classifier_map() -> dict[str, str]:
@@ -33,6 +42,7 @@ class _WithOwnHead(BackboneWrapper):
         config.plain_head = False
         config.lexicon_size = 0
         config.lexicon_spans = []
+        config.class_rates &= self.task == "text-classification"
         super().__init__(config, backbone)
         config.auto_map = headless_and_classifier_map() | config.auto_map
 
@@ -63,7 +73,10 @@ class _WithOwnHead(BackboneWrapper):
         kwargs |= without_none(
             attention_mask=attention_mask, position_ids=position_ids, labels=labels, token_type_ids=token_type_ids
         )
-        return self.backbone(input_ids=input_ids, timestamps=timestamps, source_ids=source_ids, **kwargs)
+        return self._run_backbone(input_ids=input_ids, timestamps=timestamps, source_ids=source_ids, **kwargs)
+
+    def _run_backbone(self, **inputs: Any) -> Any:
+        return self.backbone(**inputs)
 
 
 class TimestampForMaskedLM(_WithOwnHead):
@@ -94,9 +107,27 @@ class TimestampForSequenceClassification(_WithOwnHead):
         source, target = (config, text_config) if backbone is None else (text_config, config)
         for name in ("id2label", "label2id", "problem_type"):
             setattr(target, name, getattr(source, name))
-        if text_config.pad_token_id is None and isinstance(text_config.eos_token_id, int):
-            text_config.pad_token_id = text_config.eos_token_id  # as the processor pads
+        if text_config.pad_token_id is None and (end := text_config.eos_token_id) is not None:
+            text_config.pad_token_id = end if isinstance(end, int) else end[0]
         super().__init__(config, backbone)
+
+    def _run_backbone(self, **inputs: Any) -> Any:
+        """Adds each class's rate at the time of the row's last token."""
+        if not self.config.class_rates:
+            return self.backbone(**inputs)
+        labels, return_dict = inputs.pop("labels", None), inputs.pop("return_dict", None)
+        biases: list[LogitBias] = []
+        output = self.backbone(**inputs, return_dict=True, **{BIASES_KEYWORD: biases})
+        (rates,) = biases
+        by_token = rates.features @ rates.weight.T
+        at_end = by_token[:, -1]
+        if (mask := inputs.get("attention_mask")) is not None and mask.ndim == 2:
+            at_end = by_token[torch.arange(len(mask)), mask.long().cumsum(-1).argmax(-1).to(by_token.device)]
+        output["logits"] = output.logits + at_end.to(output.logits)
+        if labels is not None:
+            loss = ForSequenceClassificationLoss(labels, output.logits, self.config.text_config)
+            output = type(output)(**{**output, "loss": loss})
+        return output.to_tuple() if return_dict is False else output
 
 
 class TimestampModel(_WithOwnHead):
@@ -166,11 +197,14 @@ class TimestampForEventLabels(TimestampWrapper):
         config.plain_head = False
         config.reads_labels = True
         # The labels take the place of the tokens in the lexicon, which then follows each label's rate through time.
-        config.lexicon_size = len(labels) if config.has_fitted_embedding and config.knots_us else 0
+        config.lexicon_size = len(labels) if config.can_follow_labels else 0
         config.lexicon_spans = []
         decoder.time_channel.lexicon = None
+        for update in decoder.time_channel.updates:
+            update.lexicon = update.head = None
         if config.lexicon_size:
-            decoder.time_channel.lexicon = LearnedLexicon(config).apply(reset_module).to(model.device)
+            lexicon = LearnedLexicon(config, len(labels))
+            decoder.time_channel.lexicon = lexicon.apply(reset_module).to(model.device)
         labeller = cls(config, decoder)
         labeller.processor = model.processor
         labeller.label_head.to(model.device, model.dtype)

@@ -25,7 +25,7 @@ from .configuration_timestamp import (
     require_choice,
 )
 from .private_push import PrivateByDefault
-from .text_tokens import encode, encode_keeping, tokenize_chat, truncate_pair
+from .text_tokens import ChatTokens, encode, encode_keeping, plain_messages, tokenize_chat, truncate_pair
 from .time_parsing import TIME_OPTIONS, TimeFormat, as_python, is_missing, parse_call_times, spell_time
 
 Example = dict[str, np.ndarray]  # input_ids, timestamps and source_ids, each int64 (length,)
@@ -155,6 +155,7 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
         chat_template: That of `apply_chat_template`. By default, the tokenizer's.
         time_defaults: How the training file's times were read: its zone, date order, unit and latest year.
         source_column: The training file's column of sources, which the commands look for in other files.
+        columns: Its other columns by role, which they look for too.
         write_date: A strftime format. The date is then written on a line before each event whose line would differ
             from the one before it, in the training file's zone.
     """
@@ -174,6 +175,7 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
         time_defaults: dict[str, Any] | None = None,
         source_column: str | None = None,
         write_date: str | None = None,
+        columns: dict[str, Any] | None = None,
     ) -> None:
         self.uses_time = uses_time
         self.can_pack = can_pack
@@ -182,6 +184,7 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
         self.unordered = unordered
         self.time_defaults = time_defaults or {}
         self.source_column = source_column
+        self.columns = columns or {}
         self.write_date = write_date
         self.set_sources(sources)
         super().__init__(tokenizer, chat_template=chat_template)
@@ -328,7 +331,7 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
         is_date = np.repeat([False, True, False] * len(lengths), part_lengths.ravel())
         return Timeline(example, text_spans=part_ends[-num_events:, 1:], is_date=is_date)
 
-    def _join_within(
+    def join_within(
         self, room: int, side: str, tokens: list[Any], times: np.ndarray, source_ids: np.ndarray, add_prefix: bool
     ) -> Example:
         """`join`, cut to `room` tokens on the "left" or "right" `side`."""
@@ -441,7 +444,7 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
             if text_pair is not None:
                 example = self._join_pair(room, side, truncation, *events, add_prefix=add_special_tokens)
             elif room is not None:
-                example = self._join_within(room, side, *events, add_prefix=add_special_tokens)
+                example = self.join_within(room, side, *events, add_prefix=add_special_tokens)
             else:
                 example = self.join(*events, add_prefix=add_special_tokens).example
             examples.append(append_tokens(example, suffix))
@@ -485,7 +488,12 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
             options: The fields of `TimeFormat`, and the options of the tokenizer's `apply_chat_template`.
         """
         time_format = self.time_format(**{name: options.pop(name) for name in TIME_OPTIONS if name in options})
-        options = {"chat_template": self.chat_template if isinstance(self.chat_template, str) else None} | options
+        options = self.template_options | options
+        is_one_chat = isinstance(conversation[0], Mapping)
+        chats = [
+            plain_messages(self.tokenizer, chat, options) for chat in ([conversation] if is_one_chat else conversation)
+        ]
+        conversation = chats[0] if is_one_chat else chats
         if not tokenize:
             return self.tokenizer.apply_chat_template(conversation, tokenize=False, **options)
         if "processor_kwargs" in options:
@@ -498,7 +506,7 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
         if self.unordered:
             raise ValueError("A chat has an order, and this model is unordered.")
         examples = []
-        for chat in [conversation] if isinstance(conversation[0], Mapping) else conversation:
+        for chat in chats:
             for number, message in enumerate(chat):
                 if self.uses_time and "timestamp" not in message and message["role"] != "system":
                     raise ValueError(f'Message {number} has no "timestamp". Give None if its time is unknown.')
@@ -507,18 +515,33 @@ class TimestampProcessor(PrivateByDefault, ProcessorMixin):
             sources = [message.get("source") for message in chat] + [reply_source]
             times = parse_call_times(timestamps, time_format)
             tokens = tokenize_chat(self.tokenizer, chat, split_special_tokens, **options)
-            if self.write_date is not None:
-                dates = self._date_tokens(times)
-                tokens = tokens.with_lead_ins(dates if options.get("add_generation_prompt") else [*dates[:-1], []])
-            example = {
-                "input_ids": tokens.input_ids,
-                "timestamps": times[tokens.message_index],
-                "source_ids": self.source_ids(sources)[tokens.message_index],
-            }
-            if return_labels:
-                example["labels"] = np.where(tokens.is_reply, tokens.input_ids, IGNORE_INDEX)
-            examples.append(example)
+            opens_reply = bool(options.get("add_generation_prompt"))
+            example = self.date_chat(tokens, times, self.source_ids(sources), opens_reply)
+            examples.append({name: values for name, values in example.items() if return_labels or name != "labels"})
         return self._batch(examples, padding, padding_side, max_length=None, return_tensors=return_tensors)
+
+    @property
+    def template_options(self) -> dict[str, Any]:
+        """What makes the tokenizer render a chat with this processor's template."""
+        return {"chat_template": self.chat_template if isinstance(self.chat_template, str) else None}
+
+    def date_chat(self, tokens: ChatTokens, times: np.ndarray, source_ids: np.ndarray, opens_reply: bool) -> Example:
+        """A rendered chat as an example, with `labels` for the assistant's messages.
+
+        Args:
+            tokens: From `tokenize_chat`.
+            times, source_ids: Those of each message, and then those of the tokens after the last.
+            opens_reply: Whether those tokens prompt for a reply.
+        """
+        if self.write_date is not None:
+            dates = self._date_tokens(times)
+            tokens = tokens.with_lead_ins(dates if opens_reply else [*dates[:-1], []])
+        return {
+            "input_ids": tokens.input_ids,
+            "timestamps": times[tokens.message_index],
+            "source_ids": source_ids[tokens.message_index],
+            "labels": np.where(tokens.is_reply, tokens.input_ids, IGNORE_INDEX),
+        }
 
     def _batch(
         self,

@@ -1,8 +1,11 @@
 """Texts and chats to tokens. Users' text never becomes a control token, such as one that opens an event or a turn."""
 
+import json
+import os
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,24 +72,70 @@ def _blank_special_tokens(tokenizer: Any, content: Any) -> Any:
     return blank(content)
 
 
-def _content_spans(tokenizer: Any, messages: Messages, options: dict[str, Any]) -> tuple[str, list[Span]]:
-    """The rendered chat, and where each message's content starts and ends in it."""
-    marked_messages = []
-    for index, message in enumerate(messages):
-        if not isinstance(content := message.get("content"), str):
-            raise ValueError(f"The content of message {index} must be a string.")
+def content_text(content: Any) -> str:
+    """A message's content, which may be None or a list of text parts, as one string."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    parts = content if isinstance(content, list | tuple) else [content]
+    texts: list[Any] = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+    for part, text in zip(parts, texts, strict=True):
+        if not isinstance(text, str):
+            kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+            raise ValueError(f"A message's content must be a string or a list of text parts, and one is {kind!r}.")
+    return "\n".join(texts)
+
+
+def _function(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    return call.get("function", call)
+
+
+def plain_messages(tokenizer: Any, messages: Messages, options: dict[str, Any]) -> list[dict[str, Any]]:
+    """Messages whose contents are strings. Tool calls that the template would drop are written into the content."""
+    plain = [{**message, "content": content_text(message.get("content"))} for message in messages]
+    callers = [message for message in plain if message.get("tool_calls")]
+    if callers and "tool_calls" not in tokenizer.get_chat_template(options.get("chat_template"), options.get("tools")):
+        for message in callers:
+            calls = json.dumps([_function(call) for call in message.pop("tool_calls")], ensure_ascii=False)
+            message["content"] = f"{message['content']}\n<tool_call>{calls}</tool_call>".lstrip()
+    return plain
+
+
+def _marked(message: Mapping[str, Any], index: int) -> dict[str, Any]:
+    """A message with marks around its content, and one after the name in each tool call."""
+    mark, content, marked = f"{_MARK_START}{index}{_MARK_END}", message["content"], dict(message)
+    if calls := message.get("tool_calls"):
+        functions = [{**_function(call), "name": _function(call)["name"] + mark} for call in calls]
+        marked["tool_calls"] = [
+            {**call, "function": function} if "function" in call else function
+            for call, function in zip(calls, functions, strict=True)
+        ]
+    if content.strip() or not calls:
         # The marks go inside the white space, which many templates trim.
-        mark = f"{_MARK_START}{index}{_MARK_END}"
         start = len(content) - len(content.lstrip())
         end = max(len(content.rstrip()), start)
-        marked_content = content[:start] + mark + content[start:end] + mark + content[end:]
-        marked_messages.append({**message, "content": marked_content})
-    text = tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
-    parts = _MARK.split(tokenizer.apply_chat_template(marked_messages, tokenize=False, **options))
-    pieces, marks = parts[::2], parts[1::2]
-    if "".join(pieces) != text or marks != [str(index) for index in range(len(messages)) for _ in ("start", "end")]:
+        marked["content"] = content[:start] + mark + content[start:end] + mark + content[end:]
+    return marked
+
+
+def _content_spans(tokenizer: Any, messages: Messages, options: dict[str, Any]) -> tuple[str, list[Span]]:
+    """The rendered chat, and where each message's content starts and ends in it, or the name of its last tool call."""
+    render = partial(tokenizer.apply_chat_template, tokenize=False, **options)
+    text = render(list(messages))
+    parts = _MARK.split(render([_marked(message, index) for index, message in enumerate(messages)]))
+    pieces, marks = parts[::2], [int(mark) for mark in parts[1::2]]
+    if "".join(pieces) != text or marks != sorted(marks) or len(set(marks)) != len(messages):
         raise ValueError("The chat template rewrites, drops or reorders messages, so their tokens cannot be dated.")
-    return text, np.cumsum([len(piece) for piece in pieces[:-1]]).reshape(-1, 2).tolist()
+    places = np.cumsum([len(piece) for piece in pieces[:-1]])
+    spans: list[Span] = []
+    for index, message in enumerate(messages):
+        own = places[np.equal(marks, index)].tolist()
+        start = own[0]
+        if index and (message.get("tool_calls") or len(own) == 1):  # no mark opens it, so it starts after its prompt
+            prompt = render(list(messages[:index]), add_generation_prompt=True)
+            after_prompt = len(os.path.commonprefix([prompt, text]))
+            start = after_prompt if spans[-1][1] <= after_prompt <= start else start
+        spans.append((start, own[-1]))
+    return text, spans
 
 
 def _encode_chat(
@@ -95,9 +144,15 @@ def _encode_chat(
     """The tokens of a rendered chat. A special token counts as one only where the template itself wrote it."""
     extras = {name: options[name] for name in ("tools", "documents") if name in options}
     blank_messages, blank_extras = _blank_special_tokens(tokenizer, [list(messages), extras])
-    blank_text = tokenizer.apply_chat_template(blank_messages, tokenize=False, **options | blank_extras)
+    blank_text = text
+    if [blank_messages, blank_extras] != [list(messages), extras]:
+        blank_text = tokenizer.apply_chat_template(blank_messages, tokenize=False, **options | blank_extras)
     if len(blank_text) != len(text):
         raise ValueError("The chat template acts on a special token inside a message, so that cannot stay text.")
+    # The span of a message with tool calls holds the template's own tokens too.
+    content_spans = [
+        span for span, message in zip(content_spans, messages, strict=True) if not message.get("tool_calls")
+    ]
 
     def is_genuine(token: int, span: Span) -> bool:
         first, last = span
@@ -126,6 +181,16 @@ class ChatTokens(NamedTuple):
             content_starts=self.content_starts + lengths.cumsum(),
         )
 
+    def window(self, first: int, first_scored: int, end: int) -> "ChatTokens":
+        """The opening token and those from `first` to `end`, of which none before `first_scored` counts as a reply."""
+        kept = np.append(0, np.arange(first, min(end, len(self.input_ids))))
+        return ChatTokens(
+            input_ids=self.input_ids[kept],
+            message_index=self.message_index[kept.clip(min=first)],
+            is_reply=self.is_reply[kept] & (kept >= first_scored),
+            content_starts=np.searchsorted(kept, self.content_starts),
+        )
+
 
 def tokenize_chat(tokenizer: Any, messages: Messages, split_special_tokens: bool, **options: Any) -> ChatTokens:
     """Renders a chat, and finds which message each token belongs to.
@@ -134,7 +199,7 @@ def tokenize_chat(tokenizer: Any, messages: Messages, split_special_tokens: bool
 
     Args:
         tokenizer: One with a chat template.
-        messages: Each has a "role" and a "content".
+        messages: From `plain_messages`.
         split_special_tokens: Whether a special token's spelling in a message stays text.
         options: Those of the tokenizer's `apply_chat_template`.
     """

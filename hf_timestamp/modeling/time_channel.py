@@ -133,8 +133,11 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
         self.layer_shifts = LayerShifts(config) if config.shifted_layers else None
         self.knot_shift = KnotShift(config) if config.shift_spans else None
         self.lexicon: CountedLexicon | LearnedLexicon | None = None
-        if config.lexicon_size:
-            self.lexicon = CountedLexicon(config) if config.lexicon_spans else LearnedLexicon(config)
+        if config.lexicon_size and config.lexicon_spans:
+            self.lexicon = CountedLexicon(config)
+        elif config.lexicon_size:
+            self.lexicon = LearnedLexicon(config, config.lexicon_size)
+        self.class_lexicon = LearnedLexicon(config, config.num_labels) if config.class_rates else None
         self.angles = SirenAngles(config) if has_angles else None
         self.generator = ElapsedTimeGenerator(config) if config.generator else None
 
@@ -179,7 +182,8 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
             added_ramps = None if self.added_ramps is None else self.added_ramps(times).float().to(times.device)
             input_shift, output_shift = self._shifts(times, known, added_ramps, time_index, source_ids)
             layer_shift = None if self.layer_shifts is None else self.layer_shifts(times, known, time_index)
-            logit_biases = () if self.lexicon is None else (self.lexicon(times, known, time_index),)
+            lexicons = [lexicon for lexicon in (self.lexicon, self.class_lexicon) if lexicon is not None]
+            logit_biases = tuple(lexicon(times, known, time_index) for lexicon in lexicons)
             update = self.updates(times, known, time_index, source_ids) if self.updates else UpdateOutput()
             angles, lambda_minus_one = self._angles(times, known, added_ramps)
         if update.shift is not None:

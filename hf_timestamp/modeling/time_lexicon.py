@@ -147,12 +147,12 @@ class LearnedLexicon(nn.Module):
 
     tokens: Tensor
 
-    def __init__(self, config: TimestampConfig) -> None:
+    def __init__(self, config: TimestampConfig, size: int) -> None:
         super().__init__()
         self.num_first_spans = len(config.spans_us)
         self.ramps = Ramps(config.spans_us + config.added_spans_us)
-        self.weight = nn.Parameter(torch.empty(config.lexicon_size, 1 + len(self.ramps.spans_us)))
-        self.register_buffer("tokens", torch.empty(config.lexicon_size, dtype=torch.int64))
+        self.weight = nn.Parameter(torch.empty(size, 1 + len(self.ramps.spans_us)))
+        self.register_buffer("tokens", torch.empty(size, dtype=torch.int64))
 
     def reset_parameters(self) -> None:
         init.zeros_(self.weight)

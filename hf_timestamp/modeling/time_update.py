@@ -89,8 +89,9 @@ class TimeUpdate(nn.Module):
         self.source_table = nn.Embedding(max(record["num_sources"], 1), config.encoding_dim)
         self.projection = Dense(config.encoding_dim, config.embedding_size + config.output_size, bound=0.0)
         self.knot_shift = KnotShift(span) if span.shift_spans else None
-        self.lexicon = CountedLexicon(span) if config.lexicon_size else None
-        self.head = HeadUpdate(config, self.rank) if config.lexicon_size else None
+        predicts_tokens = config.lexicon_size and not config.reads_labels
+        self.lexicon = CountedLexicon(span) if predicts_tokens else None
+        self.head = HeadUpdate(config, self.rank) if predicts_tokens else None
         # The factors of all the linear layers, one under the other.
         self.down = nn.Parameter(torch.empty(sum(self.input_sizes), self.rank)) if self.input_sizes else None
         self.up = nn.Parameter(torch.empty(sum(self.output_sizes), self.rank)) if self.input_sizes else None

@@ -5,12 +5,13 @@ import os
 import shlex
 import shutil
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub.errors import HFValidationError
-from transformers import AutoConfig, AutoModel, AutoModelForTokenClassification
+from transformers import AutoConfig, AutoModel
 
 from ..conversion.channel_check import check_time_on_device
 from ..conversion.convert import is_converted
@@ -19,6 +20,7 @@ from ..modeling.checkpoint_files import CARD, checkpoint_files, find_files, hub_
 from ..modeling.configuration_timestamp import TimestampConfig
 from ..modeling.hub import has_local_base, is_card_replaceable, upload_checkpoint, write_card
 from ..modeling.integrations import active_channel, keeping_placement, load_adapter_base, read_adapter_config
+from ..modeling.modeling_heads import TimestampForEventLabels
 from ..modeling.modeling_series import SeriesConfig
 from ..modeling.modeling_timestamp import TimestampForCausalLM
 from ..modeling.placement import has_full_precision
@@ -29,6 +31,9 @@ from .loading import best_device, inference_options
 from .output_folder import RESULTS_FILE, read_record, saving_to
 
 logger = logging.getLogger(__name__)
+
+MODEL_CLASSES: dict[str, Any] = MODEL_FOR_TASK | {TimestampForEventLabels.task: TimestampForEventLabels}
+CAUSAL = (TimestampForCausalLM.task,)
 
 
 def saved_processor(name_or_path: str | os.PathLike | None) -> TimestampProcessor | None:
@@ -50,30 +55,33 @@ def load_any_model(name_or_path: str | os.PathLike, **kwargs: Any) -> Any:
     if isinstance(config, SeriesConfig):
         return AutoModel.from_pretrained(name_or_path)
     require_converted(name_or_path)
-    return MODEL_FOR_TASK.get(config.task, AutoModelForTokenClassification).from_pretrained(name_or_path, **kwargs)
+    return MODEL_CLASSES[config.task].from_pretrained(name_or_path, **kwargs)
 
 
 def load_checkpoint(
-    name_or_path: str | os.PathLike, merge: bool = True, **kwargs: Any
+    name_or_path: str | os.PathLike, merge: bool = True, tasks: Collection[str] = CAUSAL, **kwargs: Any
 ) -> tuple[Any, TimestampProcessor]:
-    """A causal model and its processor.
+    """A model and its processor.
 
     Args:
         name_or_path: A checkpoint or an adapter: a Hub name or a folder.
         merge: Whether an adapter is merged into its base. If not, it is ready to train further.
+        tasks: Those that the model may be for.
         kwargs: Passed to `from_pretrained`.
     """
     hub = hub_options(kwargs)
     require_converted(name_or_path, **hub)
     config = TimestampConfig.from_pretrained(name_or_path, **hub)
     processor = TimestampProcessor.from_pretrained(name_or_path, **hub)
-    if config.task != TimestampForCausalLM.task:
-        raise ValueError(f"{name_or_path} is a model for {config.task}, and this command needs a causal one.")
+    if config.task not in tasks:
+        needed = "a causal one" if tasks == CAUSAL else f"one for {' or '.join(tasks)}"
+        raise ValueError(f"{name_or_path} is a model for {config.task}, and this command needs {needed}.")
+    model_class = MODEL_CLASSES[config.task]
     if config.adapter_base is None:
-        return TimestampForCausalLM.from_pretrained(name_or_path, **kwargs), processor
+        return model_class.from_pretrained(name_or_path, **kwargs), processor
     from peft import PeftModel  # it takes a second to import, which only adapters should cost
 
-    base = load_adapter_base(TimestampForCausalLM, config, Path(name_or_path, hub.get("subfolder", "")), **kwargs)
+    base = load_adapter_base(model_class, config, Path(name_or_path, hub.get("subfolder", "")), **kwargs)
     adapter_config = read_adapter_config(name_or_path, **hub)
     with keeping_placement(base):
         model = PeftModel.from_pretrained(base, name_or_path, config=adapter_config, is_trainable=not merge, **hub)
@@ -84,10 +92,12 @@ def load_checkpoint(
     return model, processor
 
 
-def load_for_inference(name_or_path: str | os.PathLike, settings: LoadSettings) -> tuple[Any, TimestampProcessor]:
-    """A causal model on the best device, and its processor. An adapter is merged only if that rounds nothing away."""
+def load_for_inference(
+    name_or_path: str | os.PathLike, settings: LoadSettings, tasks: Collection[str] = CAUSAL
+) -> tuple[Any, TimestampProcessor]:
+    """A model on the best device, and its processor. An adapter is merged only if that rounds nothing away."""
     device = best_device()
-    model, processor = load_checkpoint(name_or_path, merge=False, **inference_options(settings, device))
+    model, processor = load_checkpoint(name_or_path, merge=False, tasks=tasks, **inference_options(settings, device))
     if hasattr(model, "peft_config"):
         model = model.merge_and_unload() if has_full_precision(model) else model.get_base_model()
     if device.type != "cpu":
@@ -100,7 +110,7 @@ def load_for_inference(name_or_path: str | os.PathLike, settings: LoadSettings) 
 def _save_merged(adapter: Path, folder: Path, **kwargs: Any) -> None:
     logger.info("Merging the adapter into its base, for the upload.")
     with torch.random.fork_rng(devices=[]):  # a run must not depend on whether it pushes
-        model, processor = load_checkpoint(adapter, **kwargs)
+        model, processor = load_checkpoint(adapter, tasks=MODEL_CLASSES, **kwargs)
     with saving_to(folder):
         model.save_pretrained(folder)
         processor.save_pretrained(folder)

@@ -19,26 +19,22 @@ from accelerate.utils import broadcast_object_list
 from transformers import TrainingArguments, set_seed
 from transformers.utils import cached_file
 
+from ..data.contexts import Contexts
 from ..data.corpus import describe_corpus
 from ..data.splits import split_corpus
 from ..data.timelines import TimelineDataset
 from ..modeling.checkpoint_files import file_digest
 from ..modeling.configuration_timestamp import UNKNOWN_TIME
-from ..modeling.modeling_heads import TimestampForEventLabels
 from ..modeling.processing_timestamp import TimestampProcessor
 from ..modeling.time_parsing import format_time
 from ..settings import SPLIT_FRACTION, TEXT_PREFIX, RunSettings
 from .evaluation import score_alone, score_contexts, scored_sampling
-from .finetune import (
-    build_trainer,
-    check_room_for_dates,
-    choose_trainable,
-    convert_causal_model,
-    training_context_options,
-)
-from .metrics import calibration_error, label_metrics, paired_difference
+from .finetune import build_trainer, check_room_for_dates, training_context_options
+from .metrics import CLASS_METRICS, calibration_error, class_estimate, label_metrics, paired_difference
 from .output_folder import cached_record_path, read_record, write_record
 from .processes import first_process_first
+from .tasks import convert_model, make_contexts
+from .trainable import choose_trainable
 from .trainer import TimestampTrainer
 
 logger = logging.getLogger(__name__)
@@ -71,7 +67,7 @@ class ComparisonConfig:
         model: The pretrained model's name or folder.
         splits: The events to "train" on, and those to score.
         settings, args: Those of each run.
-        labels: The names of the labels to predict in place of the text, if any.
+        labels: The names of the yes-or-no labels, or of the classes, to predict in place of the text, if any.
     """
 
     model: str
@@ -79,6 +75,16 @@ class ComparisonConfig:
     settings: RunSettings
     args: TrainingArguments
     labels: Sequence[str] = ()
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether the `labels` are classes."""
+        return "label" in self.splits["train"].column_names
+
+    @property
+    def yes_or_no_labels(self) -> Sequence[str]:
+        """The `labels`, unless they are classes."""
+        return () if self.has_classes else self.labels
 
 
 def plan_arms(names: Sequence[str], shuffled: Sequence[str], triplet: str | None, sources: bool) -> dict[str, Arm]:
@@ -129,21 +135,24 @@ def comparison_splits(corpus: datasets.Dataset, settings: RunSettings, validate:
     return splits
 
 
-def _contexts(arm: Arm, corpus: datasets.Dataset, processor: TimestampProcessor, **options: Any) -> TimelineDataset:
-    contexts = TimelineDataset(corpus, processor, **options)
+def _contexts(
+    arm: Arm, model: Any, processor: TimestampProcessor, corpus: datasets.Dataset, **options: Any
+) -> Contexts:
+    contexts = make_contexts(model, processor, corpus, **options)
     return contexts.shuffled(options["seed"]) if arm.shuffled else contexts
 
 
-def train_arm(config: ComparisonConfig, arm: Arm, seed: int) -> tuple[TimestampTrainer, dict[str, TimelineDataset]]:
+def train_arm(config: ComparisonConfig, arm: Arm, seed: int) -> tuple[TimestampTrainer, dict[str, Contexts]]:
     """The finished trainer, and the other splits' contexts. The seed alone fixes which events come in which order."""
     settings = config.settings
     args = copy.copy(config.args)
     args.seed = args.data_seed = seed
     with first_process_first(args):
         set_seed(seed)
-        model, processor = convert_causal_model(
+        model, processor = convert_model(
             config.model,
             config.splits["train"],
+            config.labels,
             settings,
             args,
             mode=arm.mode,
@@ -152,15 +161,15 @@ def train_arm(config: ComparisonConfig, arm: Arm, seed: int) -> tuple[TimestampT
             sources=None if arm.sources else [],
         )
         options = training_context_options(model, settings, args)
-        contexts = _contexts(arm, config.splits["train"], processor, **options)
+        contexts = _contexts(arm, model, processor, config.splits["train"], **options)
         options |= {"sampling": scored_sampling(settings.sampling), "dropout": 0}
         scored = {
-            name: _contexts(arm, part, processor, **options) for name, part in config.splits.items() if name != "train"
+            name: _contexts(arm, model, processor, part, **options)
+            for name, part in config.splits.items()
+            if name != "train"
         }
     for part in scored.values():
         check_room_for_dates(model, part)
-    if config.labels:
-        model = TimestampForEventLabels.from_language_model(model, config.labels)
     model = choose_trainable(model, settings)
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -175,7 +184,7 @@ def text_tokens(trainer: TimestampTrainer) -> int:
     return round(trainer.state.epoch * trainer.train_dataset.num_tokens)
 
 
-def _summarise(scores: pd.DataFrame, contexts: TimelineDataset, labels: Sequence[str]) -> dict[str, Any]:
+def _summarise(scores: pd.DataFrame, contexts: Contexts, labels: Sequence[str]) -> dict[str, Any]:
     first = contexts.starts[scores.context]
     # The contexts of one long document count as one timeline, since they are far from independent.
     timelines = scores.loss.groupby(contexts.pieces.event[first]).agg(["sum", "count"])
@@ -190,7 +199,7 @@ def _summarise(scores: pd.DataFrame, contexts: TimelineDataset, labels: Sequence
         "timeline_losses": timelines["sum"].tolist(),
         "timeline_counts": timelines["count"].tolist(),
         "labels": label_metrics(scores, labels),
-    }
+    } | {name: scores[name].tolist() for name in ("truth", "predicted") if name in scores}
 
 
 def run_arm(config: ComparisonConfig, arm: Arm, seed: int, model_folder: Path | None) -> dict[str, Any]:
@@ -201,14 +210,14 @@ def run_arm(config: ComparisonConfig, arm: Arm, seed: int, model_folder: Path | 
         trainer.save_model(str(model_folder))
     if arm.date_format is None:
         del scored["validation"]  # it serves only to choose the prefix's format
-    splits = {}
+    splits, labels = {}, config.yes_or_no_labels
     for name, contexts in scored.items():
         scores = score_contexts(model, contexts, config.settings.max_eval_contexts, seed=0)
         if scores.empty:
             raise ValueError("A split has nothing to score. Raise --heldout-fraction and --future-fraction.")
-        splits[name] = _summarise(scores, contexts, config.labels)
-        if name in TEST_SPLITS:
-            splits[f"{name}_alone"] = _summarise(score_alone(model, contexts, scores), contexts, config.labels)
+        splits[name] = _summarise(scores, contexts, labels)
+        if name in TEST_SPLITS and isinstance(contexts, TimelineDataset):
+            splits[f"{name}_alone"] = _summarise(score_alone(model, contexts, scores), contexts, labels)
     added = model.time_channel.num_values()
     return {
         "added_parameters": added,
@@ -231,7 +240,7 @@ def _fingerprint(config: ComparisonConfig) -> dict[str, Any]:
         code += sorted((package / layer).glob("*.py"))
     return {
         "splits": {name: part._fingerprint for name, part in config.splits.items()},
-        "settings": config.settings.to_dict(),
+        "settings": config.settings.to_dict() | {"chooses_epochs": config.settings.chooses_epochs},
         "args": {name: value for name, value in config.args.to_dict().items() if name not in _ARGUMENTS_WITHOUT_EFFECT},
         "processes": config.args.world_size,
         "labels": config.labels,
@@ -275,19 +284,19 @@ class ComparisonRuns:
         return [path, None if lacks_model else run]
 
 
-def _collect(runs: list[dict[str, Any]], labels: Sequence[str]) -> dict[str, Any]:
+def _collect(runs: list[dict[str, Any]], config: ComparisonConfig) -> dict[str, Any]:
     """Each figure as a list with a value for each seed."""
     arm: dict[str, Any] = {name: [run[name] for run in runs] for name in runs[0] if name != "splits"}
     for split in runs[0]["splits"]:
         parts = [run["splits"][split] for run in runs]
         for name in ("loss", "calibration_error", "loss_by_period"):
             arm[f"{split}_{name}"] = [part[name] for part in parts]
-        if labels:
+        if labels := config.yes_or_no_labels:
             for metric in ("ne", "auc"):
                 arm[f"{split}_{metric}"] = {
                     label: [part["labels"][label][metric] for part in parts] for label in labels
                 }
-        else:
+        elif not config.has_classes:
             arm[f"{split}_perplexity"] = [math.exp(part["loss"]) for part in parts]
     return arm
 
@@ -312,6 +321,19 @@ def _difference(arm: list[dict[str, Any]], other: list[dict[str, Any]], split: s
     return found | {"difference_per_text": float(found["difference"] * counts.sum() / scored["texts"])}
 
 
+def _class_scores(done: dict[str, list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    """The accuracy and the macro F1 of each arm, and of each against another."""
+    rows = []
+    for split in TEST_SPLITS:
+        predicted = {name: np.array([run["splits"][split]["predicted"] for run in runs]) for name, runs in done.items()}
+        for arm, other in [*((name, None) for name in done), *_pairs(list(done))]:
+            truth = np.array(done[arm][0]["splits"][split]["truth"])
+            rival = None if other is None else predicted[other]
+            found = {name: class_estimate(each, truth, predicted[arm], rival) for name, each in CLASS_METRICS.items()}
+            rows.append({"arm": arm, "against": other, "split": split} | found)
+    return rows
+
+
 def compare(runs: ComparisonRuns, arms: dict[str, Arm], seeds: Sequence[int], formats: Sequence[str]) -> dict[str, Any]:
     """Runs each arm with each seed, and gives the content of results.json.
 
@@ -329,14 +351,17 @@ def compare(runs: ComparisonRuns, arms: dict[str, Arm], seeds: Sequence[int], fo
     config = runs.config
     return {
         "model": Path(config.model).name if Path(config.model).is_dir() else config.model,
-        "labels": list(config.labels),
+        "labels": list(config.yes_or_no_labels),
+        "classes": list(config.labels) if config.has_classes else [],
         "seeds": list(seeds),
         "splits": {name: describe_corpus(part) for name, part in config.splits.items()},
         "prefix_validation_loss": prefix_losses,
-        "arms": {name: asdict(arms[name]) | _collect(done[name], config.labels) for name in arms},
+        "arms": {name: asdict(arms[name]) | _collect(done[name], config) for name in arms},
+        "class_scores": _class_scores(done) if config.has_classes else [],
         "differences": [
             {"arm": arm, "against": other, "split": split} | _difference(done[arm], done[other], split)
             for split in SCORED_SPLITS
             for arm, other in _pairs(list(arms))
+            if split in done[arm][0]["splits"]
         ],
     }

@@ -14,15 +14,18 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..conversion.trained_times import trained_spans, unseen_parts
-from ..data.collator import TimestampCollator
-from ..data.timelines import TimelineDataset
+from ..data.collator import TimestampCollator, collator_for
+from ..data.contexts import Contexts
+from ..data.store import has_sources
 from ..modeling.configuration_timestamp import IGNORE_INDEX, UNKNOWN_TIME
 from ..modeling.hub import Scores
 from ..modeling.processing_timestamp import Example, TimestampProcessor
-from ..settings import CONTEXT_LENGTH, LoadSettings, RunSettings
+from ..settings import LoadSettings, RunSettings
 from .checkpoints import load_for_inference
 from .loss import has_linear_head, head_scores
+from .metrics import answer_metrics
 from .output_folder import read_run
+from .tasks import CLASSES, LABEL_COLUMNS, MASKED, TASKS, make_contexts
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +43,21 @@ def batches_by_length(chosen: np.ndarray, lengths: np.ndarray) -> list[np.ndarra
     return batches
 
 
+def _choices(logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    """The scores of some choices, each of one class or token (choices, options)."""
+    log_p = logits.to(targets.device, torch.float32).log_softmax(-1)
+    best_log_p, predicted = log_p.max(-1)
+    scores = {"loss": -log_p.gather(1, targets[:, None])[:, 0], "confidence": best_log_p.exp()}
+    return scores | {"outcome": predicted == targets, "truth": targets, "predicted": predicted}
+
+
 def _predictions(model: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
     labels = batch.pop("labels")
+    if model.config.task == CLASSES:
+        return {"row": torch.arange(len(labels))} | _choices(model(**batch).logits, labels)
+    if model.config.task == MASKED:
+        row, column = (labels != IGNORE_INDEX).nonzero(as_tuple=True)
+        return {"row": row} | _choices(model(**batch).logits[row, column], labels[row, column])
     if labels.ndim == 3:
         row, column, label = (labels != IGNORE_INDEX).nonzero(as_tuple=True)
         scores = model(**batch, earlier_labels=labels).logits[row, column, label].float()
@@ -70,14 +86,23 @@ def evaluating(model: Any) -> Iterator[None]:
         model.train(training)
 
 
+def unpacked_batch(model: Any, processor: TimestampProcessor, contexts: Any, indices: np.ndarray) -> dict[str, Any]:
+    """Some contexts, a row for each, on the model's device. The same ones always get the same masks."""
+    collate = collator_for(model.config.task, processor)
+    if isinstance(collate, TimestampCollator):
+        collate.pack = False
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(indices[0]))
+        return send_to_device(collate([contexts[index] for index in indices]), model.device)
+
+
 def _score_batches(
     model: Any, processor: TimestampProcessor, contexts: Any, batches: Iterable[np.ndarray]
 ) -> list[Any]:
-    collate = TimestampCollator(processor, pack=False)
     parts = []
     with evaluating(model):
         for indices in batches:
-            batch = send_to_device(collate([contexts[index] for index in indices]), model.device)
+            batch = unpacked_batch(model, processor, contexts, indices)
             part = {name: values.cpu().numpy() for name, values in _predictions(model, batch).items()}
             parts.append(pd.DataFrame({"context": indices[part.pop("row")]} | part))
     return parts
@@ -90,14 +115,14 @@ def log_likelihoods(model: Any, processor: TimestampProcessor, examples: Sequenc
     return -np.bincount(scores.context, scores.loss, len(examples))
 
 
-def score_contexts(model: Any, contexts: TimelineDataset, max_contexts: int | None, seed: int) -> pd.DataFrame:
+def score_contexts(model: Any, contexts: Contexts, max_contexts: int | None, seed: int) -> pd.DataFrame:
     """`score_chosen` for a seeded sample of up to `max_contexts` contexts."""
     if max_contexts is not None and max_contexts < 1:
         raise ValueError(f"The number of contexts to score is {max_contexts}; it must be at least 1.")
     return score_chosen(model, contexts, np.random.default_rng(seed).permutation(len(contexts))[:max_contexts])
 
 
-def score_alone(model: Any, contexts: TimelineDataset, scores: pd.DataFrame) -> pd.DataFrame:
+def score_alone(model: Any, contexts: Contexts, scores: pd.DataFrame) -> pd.DataFrame:
     """Scores again the texts behind these `scores`, each alone. A row's `context` is still that of its timeline."""
     pieces = np.concatenate([np.arange(*contexts.starts[index : index + 2]) for index in scores.context.unique()])
     if len(pieces) == scores.context.nunique():
@@ -106,16 +131,17 @@ def score_alone(model: Any, contexts: TimelineDataset, scores: pd.DataFrame) -> 
     return alone.assign(context=np.searchsorted(contexts.starts, alone.context, side="right") - 1)
 
 
-def score_chosen(model: Any, contexts: TimelineDataset, chosen: np.ndarray) -> pd.DataFrame:
+def score_chosen(model: Any, contexts: Contexts, chosen: np.ndarray) -> pd.DataFrame:
     """Scores the contexts with these indices. Each process takes a share, and all get the whole result.
 
     Returns:
         For each token, or each label of each event: its `context`, `loss`, `confidence` and `outcome`, and for a label
         its number. A token's confidence is the probability of the likeliest token, and its outcome whether that came.
+        A class and a masked token also have the numbers of the `truth` and of what was `predicted`.
     """
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     rank, processes = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if distributed else (0, 1)
-    batches = batches_by_length(chosen, np.diff(contexts.pieces.tokens_before[contexts.starts])[chosen])
+    batches = batches_by_length(chosen, contexts.lengths[chosen])
     own = batches[rank::processes]
     # A sharded model runs only in step with the other processes, so one that is short of a batch runs a spare.
     spare = batches[-1:] if len(own) < len(batches[::processes]) else []
@@ -125,22 +151,12 @@ def score_chosen(model: Any, contexts: TimelineDataset, chosen: np.ndarray) -> p
     return scores.astype({"loss": float, "outcome": float}).reset_index(drop=True)
 
 
-def fit_context_length(model: Any, context_length: int | None, default: int = CONTEXT_LENGTH) -> int:
-    """The context length to use, which is never more than the backbone has positions for."""
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    if limit <= 0:  # it has none
-        return context_length or default
-    if context_length is not None and context_length > limit:
-        raise ValueError(f"The context length is {context_length}, but this model has only {limit} positions.")
-    return context_length or min(default, limit)
-
-
 def scored_sampling(sampling: str) -> str:
     """Scoring covers each token once, so it draws no random contexts."""
     return sampling if sampling == "single" else "consecutive"
 
 
-def _controls(contexts: TimelineDataset, uses_time: bool, seed: int) -> Iterator[tuple[str, TimelineDataset]]:
+def _controls(contexts: Contexts, uses_time: bool, seed: int) -> Iterator[tuple[str, Contexts]]:
     yield "loss", contexts
     if uses_time:
         yield "loss_shuffled_dates", contexts.shuffled(seed)
@@ -159,7 +175,7 @@ def evaluate(
     """The loss in nats per token with the true dates, with shuffled dates and with no dates, on the same tokens.
 
     Args:
-        model: A converted causal model.
+        model: A converted model: a causal or masked LM, a classifier, or one for event labels.
         processor: Its processor.
         corpus: From `load_corpus`, or one of its splits.
         context_length: The most tokens in a context. By default 512, or the backbone's limit if that is lower.
@@ -168,17 +184,25 @@ def evaluate(
         seed: Of that sample, and of the shuffle.
 
     Returns:
-        `loss` and `tokens`; for a model that uses time, also `loss_shuffled_dates` and `loss_time_unknown`.
+        `loss` and `tokens`; for a model that uses time, also `loss_shuffled_dates` and `loss_time_unknown`. Labels
+        have `events` in place of `tokens`, and `accuracy`, `macro_f1`, `calibration_error` and, with time,
+        `accuracy_shuffled_dates`.
     """
-    if processor.sources and "source" not in corpus.column_names:
+    if processor.sources and not has_sources(corpus):
         logger.warning('The model has sources but the corpus has none, so every source counts as "unknown".')
-    length = fit_context_length(model, context_length)
-    contexts = TimelineDataset(corpus, processor, length, scored_sampling(sampling), dropout=0)
-    results = {}
+    contexts = make_contexts(model, processor, corpus, context_length, scored_sampling(sampling), dropout=0)
+    results, answers = {}, {}
     for name, control in _controls(contexts, processor.uses_time, seed):
         scores = score_contexts(model, control, max_contexts, seed)
         results[name] = float(scores.loss.sum() / len(scores)) if len(scores) else float("nan")
-    return results | {"tokens": len(scores)}
+        if model.config.task in LABEL_COLUMNS and len(scores):
+            answers[name] = answer_metrics(scores)
+    if not answers:
+        return results | {"tokens": len(scores)}
+    results |= answers["loss"]
+    if processor.uses_time:
+        results["accuracy_shuffled_dates"] = answers["loss_shuffled_dates"]["accuracy"]
+    return results | {"events": contexts.num_events(scores.context.unique())}
 
 
 def score_checkpoint(
@@ -192,7 +216,7 @@ def score_checkpoint(
     seed: int,
 ) -> Scores:
     """Scores the events that a checkpoint cannot have seen. With `whole`, or if there are none, "all" of them."""
-    model, processor = load_for_inference(name, loading)
+    model, processor = load_for_inference(name, loading, TASKS)
     parts = {"all": corpus}
     if not whole and trained_spans(model):
         unseen = unseen_parts(model, corpus)

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-import re
+import math
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -13,23 +13,21 @@ import pyarrow.compute as pc
 import torch
 from transformers import TrainerCallback, TrainingArguments, set_seed
 
-from ..conversion.convert import add_timestamps, is_converted
+from ..conversion.convert import is_converted
 from ..conversion.extend import extend_timestamps
 from ..conversion.trained_times import trained_spans
 from ..conversion.update import freeze_past, open_update
+from ..data.contexts import Contexts
 from ..data.corpus import describe_corpus
 from ..data.splits import split_corpus
 from ..data.store import corpus_times, read_batches
 from ..data.timelines import TimelineDataset
 from ..modeling.configuration_timestamp import TimestampConfig
 from ..modeling.hub import FURTHER, Scores, write_card
-from ..modeling.integrations import without_peft_wrapper
 from ..modeling.processing_timestamp import TimestampProcessor
-from ..settings import SCORED_TOKENS, SPLIT_FRACTION, TRAINING_DEFAULTS, RunSettings
-from .checkpoints import load_checkpoint
-from .evaluation import evaluate, fit_context_length
-from .further import Change, plan_further_training
-from .loading import training_options
+from ..settings import MAX_EPOCHS, MIN_STEPS, SCORED_TOKENS, SPLIT_FRACTION, TRAINING_DEFAULTS, RunSettings
+from .evaluation import evaluate
+from .further import Change, load_for_further_training
 from .output_folder import (
     RESULTS_FILE,
     RUN_FILE,
@@ -45,6 +43,8 @@ from .output_folder import (
     write_record,
 )
 from .processes import first_process_first
+from .tasks import convert_model, find_labels, fit_context_length, make_contexts
+from .trainable import choose_trainable
 from .trainer import TimestampTrainer
 
 logger = logging.getLogger(__name__)
@@ -66,58 +66,12 @@ def training_defaults() -> dict[str, Any]:
     return TRAINING_DEFAULTS | on_this_machine
 
 
-def convert_causal_model(
-    name: str, corpus: datasets.Dataset, settings: RunSettings, args: TrainingArguments, **conversion: Any
-) -> tuple[Any, TimestampProcessor]:
-    """`add_timestamps` as the commands call it. `conversion` outranks the `settings`."""
-    arguments = settings.conversion_arguments() | training_options(settings, args) | conversion
-    return add_timestamps(name, corpus=corpus, task="text-generation", start_token=True, **arguments)
-
-
-def _other_modalities(model: Any) -> list[torch.nn.Module]:
-    """What stands beside the decoder in a multimodal backbone, such as its vision tower. Text never reaches that."""
-    decoder = model.get_decoder()
-    holder = next(module for module in model.modules() if decoder in module.children())
-    if holder in (model, model.backbone):
-        return []
-    return [module for module in holder.children() if module is not decoder]
-
-
-def choose_trainable(model: Any, settings: RunSettings) -> Any:
-    """The model with a LoRA adapter or a frozen backbone, if the settings ask for one."""
-    unused = _other_modalities(without_peft_wrapper(model))
-    for module in unused:
-        module.requires_grad_(False)  # DDP would wait for its gradients
-    if settings.freeze_backbone:
-        if settings.lora_rank is not None:
-            raise ValueError("Give --lora or --freeze-backbone, not both.")
-        return model.freeze_backbone()
-    if settings.lora_rank is None:
-        return model
-    if hasattr(model, "peft_config"):
-        if (rank := model.active_peft_config.r) != settings.lora_rank:
-            raise ValueError(f"This adapter has rank {rank}. Give --lora {rank} to train it further.")
-        return model
-    from peft import LoraConfig, get_peft_model  # it takes a second to import, which only adapters should cost
-
-    unused_patterns = [rf"{re.escape(name)}\..*" for name, module in model.named_modules() if module in unused]
-    config = LoraConfig(
-        task_type="CAUSAL_LM" if model.can_generate() else None,
-        target_modules="all-linear",
-        exclude_modules="|".join(unused_patterns) or None,
-        modules_to_save=None if model.can_generate() else ["label_head", "label_embedding"],
-        r=settings.lora_rank,
-        lora_alpha=2 * settings.lora_rank,
-    )
-    return get_peft_model(model, config)
-
-
 def training_context_options(model: Any, settings: RunSettings, args: TrainingArguments) -> dict[str, Any]:
-    """The arguments of `TimelineDataset` for a run's training split."""
+    """The arguments of `make_contexts` for a run's training split."""
     # A backbone already knows text without a date, so only the time channel needs hidden times to learn from.
     has_time_channel = model.config.mode != "ordinal" or model.config.generator is not None
     return {
-        "context_length": fit_context_length(model, settings.context_length),
+        "context_length": settings.context_length,
         "hide_times": has_time_channel and open_update(model) is None,
         "sampling": settings.sampling,
         "dropout": settings.time_dropout,
@@ -125,22 +79,32 @@ def training_context_options(model: Any, settings: RunSettings, args: TrainingAr
     }
 
 
-def check_room_for_dates(model: Any, contexts: TimelineDataset) -> None:
+def check_room_for_dates(model: Any, contexts: Contexts) -> None:
     """Refuses contexts that their written dates take beyond the backbone's positions."""
     if contexts.processor.write_date is None:
         return
-    fullest = np.argsort(np.diff(contexts.starts))[-20:]
+    fullest = np.lexsort((contexts.lengths, np.diff(contexts.starts)))[-20:]
     try:
         fit_context_length(model, max(len(contexts[index]["input_ids"]) for index in fullest))
     except ValueError as error:
         raise ValueError(f"With the dates written in, a context is too long. {error} Lower --context-length.") from None
 
 
+def _enough_epochs(contexts: Contexts, args: TrainingArguments) -> float:
+    """A pass over a few hundred chats or labels is too few steps to learn from. Plain text takes one in any case."""
+    if isinstance(contexts, TimelineDataset) and contexts.labels is None:
+        return args.num_train_epochs
+    batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    return min(math.ceil(MIN_STEPS / math.ceil(len(contexts) / batch_size)), MAX_EPOCHS)
+
+
 def build_trainer(
-    model: Any, contexts: TimelineDataset, settings: RunSettings, args: TrainingArguments, **options: Any
+    model: Any, contexts: Contexts, settings: RunSettings, args: TrainingArguments, **options: Any
 ) -> TimestampTrainer:
     """The trainer of a run on these `contexts`. The `options` are further arguments of `Trainer`."""
     check_room_for_dates(model, contexts)
+    if settings.chooses_epochs:
+        args.num_train_epochs = _enough_epochs(contexts, args)
     return TimestampTrainer(
         model=model,
         args=args,
@@ -186,8 +150,10 @@ def finetune(
             start_run(folder, working, run, bool(resume))
         trainer.accelerator.wait_for_everyone()
         change = None
-        if is_converted(name) and not trainer.is_fsdp_enabled:  # before training, that model is whole on a CPU
-            change = Change(trainer, splits, settings, TimestampConfig.from_pretrained(name).time_range_us)
+        parent = TimestampConfig.from_pretrained(name) if is_converted(name) else None
+        # Before training, a model under FSDP is whole on a CPU.
+        if parent is not None and parent.task == trainer.model.config.task and not trainer.is_fsdp_enabled:
+            change = Change(trainer, splits, settings, parent.time_range_us)
         trainer.train(resume)
         trainer.save_model(str(staging), _internal_call=True)  # a push waits for the scores
 
@@ -230,10 +196,12 @@ def _prepare(
         if open_update(model) is not None:
             freeze_past(model)
         options = training_context_options(model, settings, args)
-        contexts = TimelineDataset(splits["train"], processor, **options)
+        contexts = make_contexts(model, processor, splits["train"], **options)
         heldout = None
         if len(splits["heldout"]):
-            heldout = TimelineDataset(splits["heldout"], processor, options["context_length"], dropout=0)
+            heldout = make_contexts(
+                model, processor, splits["heldout"], settings.context_length, "consecutive", dropout=0
+            )
     if heldout is None and args.eval_strategy != "no":
         raise ValueError("--eval-strategy needs held-out events, and there are none. Raise --heldout-fraction.")
     trainer = build_trainer(model, contexts, settings, args, eval_dataset=heldout, callbacks=[_RecordRun(run)])
@@ -248,21 +216,9 @@ def _model_and_splits(
         if settings.past == "keep":
             raise ValueError(f"{name} has no time channel yet, so it has no past to keep. Leave out --past.")
         splits = _split(corpus, settings, trained_us=[])
-        model, processor = convert_causal_model(name, splits["train"], settings, args)
+        model, processor = convert_model(name, splits["train"], find_labels(corpus), settings, args)
         return model, processor, splits
-    asked_to_keep = None if settings.past is None else settings.past == "keep"
-    keep_past, corpus = plan_further_training(TimestampConfig.from_pretrained(name), corpus, asked_to_keep)
-    options = training_options(settings, args)
-    if keep_past and settings.dtype is None and settings.lora_rank is None:
-        options["dtype"] = "auto"  # these weights are saved again, and must not be rounded
-    # A merge would round too.
-    model, processor = load_checkpoint(name, merge=settings.lora_rank is None and not keep_past, **options)
-    asked = settings.conversion_arguments()
-    asked.pop("min_source_count", None)  # it holds for the new sources too
-    if asked.get("write_date") is True and model.config.write_date is not None:
-        del asked["write_date"]  # any format will do
-    if fixed := [key for key, value in asked.items() if getattr(model.config, key, None) != value]:
-        raise ValueError(f"{name} is already converted, so its {', '.join(fixed)} cannot be changed.")
+    model, processor, corpus, keep_past = load_for_further_training(name, corpus, settings, args)
     splits = _split(corpus, settings, trained_spans(model))
     extend_timestamps(
         model,

@@ -1,5 +1,6 @@
 """Training from a checkpoint: whether it keeps its past, and what the run has changed."""
 
+import copy
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,17 +10,23 @@ import datasets
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import TrainingArguments
 
 from ..conversion.extend import known_times
+from ..conversion.trained_times import set_trained_spans, trained_spans
 from ..conversion.update import can_update, keeps_past, open_update
 from ..data.splits import HELDOUT, TRAIN, divide_corpus
 from ..data.store import corpus_times
-from ..data.timelines import TimelineDataset
 from ..modeling.configuration_timestamp import QUERY_EVENT, TimestampConfig
 from ..modeling.integrations import active_channel
+from ..modeling.modeling_heads import TimestampForSequenceClassification
+from ..modeling.processing_timestamp import TimestampProcessor
 from ..modeling.time_parsing import format_time
 from ..settings import SCORED_TOKENS, RunSettings
+from .checkpoints import load_checkpoint
 from .evaluation import evaluating, score_contexts, scored_sampling
+from .loading import training_options
+from .tasks import LABELS, find_labels, find_task, make_contexts, new_classifier_options, with_event_labels
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +34,7 @@ OLD_TIMES = 5
 OLD_TOKENS = 16
 
 
-def plan_further_training(
-    config: TimestampConfig, corpus: datasets.Dataset, asked: bool | None
-) -> tuple[bool, datasets.Dataset]:
+def _plan(config: TimestampConfig, corpus: datasets.Dataset, asked: bool | None) -> tuple[bool, datasets.Dataset]:
     """Whether the run keeps the past, and the events that it can learn. It says which way it goes, and why."""
     last_us, times = config.time_range_us[1], known_times(corpus)
     end = format_time(last_us)
@@ -51,6 +56,52 @@ def plan_further_training(
         "they are left out. To learn them too, add --past change."
     )
     return True, divide_corpus(corpus, np.where(is_later, TRAIN, HELDOUT))["train"]
+
+
+def _under_new_head(
+    name: str, config: TimestampConfig, task: str, labels: list[str], options: dict[str, Any]
+) -> tuple[Any, TimestampProcessor]:
+    """A checkpoint that was trained for something else, as a classifier or a model of event labels."""
+    if task == LABELS:
+        model, processor = load_checkpoint(name, **options)
+        return with_event_labels(model, labels), processor
+    if config.adapter_base is not None or config.task == LABELS:
+        raise ValueError(
+            f"{name} cannot take a classifier's head. Start from a whole language model, and not from an adapter or a "
+            "model of event labels."
+        )
+    spans = trained_spans(load_checkpoint(name, tasks=[config.task], dtype="auto")[0])  # its channel is about to change
+    options = options | new_classifier_options(labels) | {"class_rates": config.can_follow_labels}
+    model = TimestampForSequenceClassification.from_pretrained(name, **options)
+    set_trained_spans(model, spans)
+    return model, TimestampProcessor.from_pretrained(name)
+
+
+def load_for_further_training(
+    name: str, corpus: datasets.Dataset, settings: RunSettings, args: TrainingArguments
+) -> tuple[Any, TimestampProcessor, datasets.Dataset, bool]:
+    """A checkpoint's model and processor, the events that the run can learn, and whether it keeps the past."""
+    config, task = TimestampConfig.from_pretrained(name), find_task(name, corpus)
+    asked = settings.conversion_arguments()
+    asked.pop("min_source_count", None)  # it holds for the new sources too
+    if asked.get("write_date") is True and config.write_date is not None:
+        del asked["write_date"]  # any format will do
+    if fixed := [key for key, value in asked.items() if getattr(config, key, None) != value]:
+        raise ValueError(f"{name} is already converted, so its {', '.join(fixed)} cannot be changed.")
+
+    has_new_head = task != config.task
+    config_of_run = copy.copy(config)
+    config_of_run.task = task
+    keep_past, corpus = _plan(config_of_run, corpus, None if settings.past is None else settings.past == "keep")
+    options = training_options(settings, args)
+    if keep_past and settings.dtype is None and settings.lora_rank is None:
+        options["dtype"] = "auto"  # these weights are saved again, and must not be rounded
+    if has_new_head:
+        model, processor = _under_new_head(name, config, task, find_labels(corpus), options)
+    else:
+        merge = settings.lora_rank is None and not keep_past  # a merge would round too
+        model, processor = load_checkpoint(name, merge, [task], **options)
+    return model, processor, corpus, keep_past
 
 
 @contextmanager
@@ -79,9 +130,10 @@ class Change:
     ) -> None:
         self.trainer = trainer
         self.is_unseen = len(splits["heldout"]) > 0
-        self.contexts = TimelineDataset(
-            splits["heldout" if self.is_unseen else "train"],
+        self.contexts = make_contexts(
+            trainer.model,
             trainer.processing_class,
+            splits["heldout" if self.is_unseen else "train"],
             trainer.train_dataset.context_length,
             scored_sampling(settings.sampling),
             dropout=0,
@@ -102,7 +154,7 @@ class Change:
             inputs["event_ids"] = torch.full_like(input_ids, QUERY_EVENT)
         with self.trainer.accelerator.autocast(), evaluating(model):
             loss = score_contexts(model, self.contexts, self.max_contexts, seed=0).loss.mean()
-            return float(loss), model(input_ids=input_ids, use_cache=False, **inputs).logits.float().cpu()
+            return float(loss), model(input_ids=input_ids, **inputs).logits.float().cpu()
 
     def measure(self) -> dict[str, float]:
         """The entry "further" of results.json."""

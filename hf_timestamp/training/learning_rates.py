@@ -5,14 +5,18 @@ from typing import Any
 
 from ..settings import RunSettings
 
-ADDED_WEIGHT = re.compile(r"\b(time_channel|label_head|label_embedding)\.")
+ADDED_WEIGHT = re.compile(r"\b(time_channel|label_head|label_embedding|language_model\.(classifier|score))\.")
+# A classifier's rate is this over the width of its input, which keeps a step's change of a logit alike at any size.
+CLASSIFIER_STEP = 0.4
 # Adam's epsilon for a learned lexicon is about the gradient of one occurrence. With less, a token that never came would
 # fall as fast as one that came rises.
 LEARNED_LEXICON_EPSILON = 3e-4
 
 
-def part_rates(time_learning_rate: float, angle_learning_rate: float, backbone_rate: float) -> dict[str, float]:
-    """The rates by part. A weight takes that of the first key that is in its name."""
+def part_rates(
+    time_learning_rate: float, angle_learning_rate: float, backbone_rate: float, width: int
+) -> dict[str, float]:
+    """The rates by part. A weight takes that of the first key that is in its name. `width` is the backbone's."""
     # The parts that take long steps are as fast as they can bear, so a higher time rate leaves them alone.
     capped_rate = min(time_learning_rate, RunSettings.time_learning_rate)
     return {
@@ -32,6 +36,7 @@ def part_rates(time_learning_rate: float, angle_learning_rate: float, backbone_r
         "time_channel.": time_learning_rate,
         "label_embedding.": 0.3,
         "label_head.": 1e-3,
+        "language_model.": max(CLASSIFIER_STEP / width, backbone_rate),
     }
 
 

@@ -1,12 +1,12 @@
 """Figures from scored predictions, and how sure we can be of their differences."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import special, stats
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import f1_score, roc_auc_score
 
 CALIBRATION_BINS = 15
 RESAMPLES = 2000
@@ -16,6 +16,34 @@ def calibration_error(scores: pd.DataFrame) -> float:
     """The expected gap between a confidence and how often it proves right."""
     bins = (scores.confidence * CALIBRATION_BINS).astype(int).clip(upper=CALIBRATION_BINS - 1)
     return float((scores.confidence - scores.outcome).groupby(bins).sum().abs().sum() / len(scores))
+
+
+def accuracy(truth: np.ndarray, predicted: np.ndarray) -> float:
+    """The share of right answers."""
+    return float(np.mean(truth == predicted))
+
+
+def macro_f1(truth: np.ndarray, predicted: np.ndarray) -> float:
+    """scikit-learn's, for class numbers. Its checks would take most of the time of a bootstrap."""
+    size = max(truth.max(), predicted.max()) + 1
+    right = np.bincount(truth[truth == predicted], minlength=size)
+    named = np.bincount(truth, minlength=size) + np.bincount(predicted, minlength=size)
+    return float(np.mean(2 * right[named > 0] / named[named > 0]))
+
+
+CLASS_METRICS = {"accuracy": accuracy, "macro_f1": macro_f1}
+
+
+def answer_metrics(scores: pd.DataFrame) -> dict[str, float]:
+    """The accuracy, macro F1 and calibration of scored classes, or of yes-or-no labels with "yes" from 50% on."""
+    if "predicted" in scores:
+        truth, predicted = scores.truth.to_numpy(), scores.predicted.to_numpy()
+        found = {name: metric(truth, predicted) for name, metric in CLASS_METRICS.items()}
+    else:
+        answers = scores.assign(truth=scores.outcome > 0, predicted=scores.confidence >= 0.5)
+        by_label = [f1_score(part.truth, part.predicted, zero_division=1.0) for _, part in answers.groupby("label")]
+        found = {"accuracy": accuracy(answers.truth, answers.predicted), "macro_f1": float(np.mean(by_label))}
+    return found | {"calibration_error": calibration_error(scores)}
 
 
 def label_metrics(scores: pd.DataFrame, names: Sequence[str]) -> dict[str, dict[str, float | None]]:
@@ -39,6 +67,40 @@ def mean_and_spread(values: Iterable[float | None], digits: str) -> str:
     return mean if len(known) == 1 else f"{mean} ± {np.std(known, ddof=1):{digits}}"
 
 
+def _margin(by_seed: np.ndarray, resampled: Sequence[float], num_units: int) -> float:
+    """Half a 95% interval. Resampling three seeds would understate their spread by half, so each part takes a t."""
+    unit_margin = stats.t.ppf(0.975, num_units - 1) * np.std(resampled)
+    seed_margin = stats.t.ppf(0.975, len(by_seed) - 1) * stats.sem(by_seed)
+    return float(np.hypot(unit_margin, seed_margin))
+
+
+def _draws(num_units: int) -> Iterable[np.ndarray]:
+    rng = np.random.default_rng(0)
+    return (rng.integers(num_units, size=num_units) for _ in range(RESAMPLES))
+
+
+def class_estimate(
+    metric: Callable[..., float], truth: np.ndarray, predicted: np.ndarray, rival: np.ndarray | None = None
+) -> dict[str, Any]:
+    """An arm's metric, less any `rival`'s, with a 95% interval over events and seeds.
+
+    Args:
+        metric: One of `CLASS_METRICS`.
+        truth: The class of each event (events,).
+        predicted, rival: Each arm's classes (seeds, events).
+    """
+
+    def by_seed(events: Any) -> np.ndarray:
+        ours = np.array([metric(truth[events], classes[events]) for classes in predicted])
+        return ours if rival is None else ours - [metric(truth[events], classes[events]) for classes in rival]
+
+    whole = by_seed(slice(None))
+    if min(predicted.shape) < 2:
+        return {"value": float(whole.mean()), "interval": None}
+    margin = _margin(whole, [by_seed(draw).mean() for draw in _draws(len(truth))], len(truth))
+    return {"value": float(whole.mean()), "interval": [whole.mean() - margin, whole.mean() + margin]}
+
+
 def paired_difference(differences: np.ndarray, counts: np.ndarray) -> dict[str, Any]:
     """One arm's loss minus another's, with a 95% interval over timelines and seeds.
 
@@ -52,13 +114,8 @@ def paired_difference(differences: np.ndarray, counts: np.ndarray) -> dict[str, 
     if min(differences.shape) < 2:
         lacking = "seeds" if len(by_seed) < 2 else "timelines"
         return {"difference": difference, "interval": None, "verdict": f"no clear difference (too few {lacking})"}
-    rng = np.random.default_rng(0)
-    draws = (rng.integers(len(counts), size=len(counts)) for _ in range(RESAMPLES))
-    timeline_error = np.std([by_timeline[draw].sum() / max(counts[draw].sum(), 1) for draw in draws])
-    # Resampling three seeds would understate their spread by half, so each part takes Student's t.
-    timeline_margin = stats.t.ppf(0.975, len(counts) - 1) * timeline_error
-    seed_margin = stats.t.ppf(0.975, len(by_seed) - 1) * stats.sem(by_seed)
-    margin = float(np.hypot(timeline_margin, seed_margin))
+    resampled = [by_timeline[draw].sum() / max(counts[draw].sum(), 1) for draw in _draws(len(counts))]
+    margin = _margin(by_seed, resampled, len(counts))
     verdict = "no clear difference"
     if abs(difference) > margin:
         verdict = "better" if difference < 0 else "worse"

@@ -142,7 +142,8 @@ class TimestampTrainer(PushingTrainer, ShardingTrainer):
         if self.optimizer is not None:
             return self.optimizer
         optimizer = super().create_optimizer(model)
-        rates = part_rates(self.time_learning_rate, self.angle_learning_rate, self.args.learning_rate)
+        width = self.model.config.embedding_size
+        rates = part_rates(self.time_learning_rate, self.angle_learning_rate, self.args.learning_rate, width)
         group_added_weights(optimizer, self.model if model is None else model, rates)
         self._note_sharded_groups(optimizer)
         return optimizer
@@ -231,7 +232,7 @@ class TimestampTrainer(PushingTrainer, ShardingTrainer):
             return super()._clip_grad_norm(model)
         # The gradient of a generator's rate, or of a frequency in the papers' banks, can be 1e13. Counted in the norm,
         # it would scale all others to 0. A learned lexicon's must keep its size, to which its epsilon is set.
-        unclipped = ["lexicon", "generator"]
+        unclipped = ["lexicon", "class_lexicon", "generator"]
         if self.model.config.encoding != "fitted":
             unclipped.append("bank")
         pattern = re.compile(rf"time_channel.*\.({'|'.join(unclipped)})\.")

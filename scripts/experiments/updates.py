@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -27,7 +28,7 @@ SEQUENTIAL: dict[str, dict[str, Any]] = {
     "plain further training": {"past": "change"},
     "written date": {"mode": "ordinal", "write_date": "Written in %B %Y."},
 }
-AFRESH = "afresh on everything"
+AFRESH, AFRESH_EVERY = "afresh on everything", 4  # years between its runs, each of which is far longer than an update
 
 
 def split_weeks(data: str) -> dict[str, pd.DataFrame]:
@@ -101,6 +102,7 @@ def plot_losses(losses: pd.DataFrame, path: Path) -> None:
     panels = figure.subplots(2, 2, sharex=True, sharey=True)
     for axes, (arm, part) in zip(panels.flat, losses.groupby("arm", sort=False), strict=True):
         grid = part.pivot(index="trained_to", columns="year", values="excess")
+        grid = grid.reindex(np.unique(losses.trained_to))
         cells = axes.pcolormesh(grid.columns, grid.index, grid, cmap="magma_r", vmin=0, vmax=losses.excess.max())
         axes.set(title=arm, xlabel="year of the held-out commits", ylabel="trained up to")
         axes.locator_params(integer=True)
@@ -113,12 +115,11 @@ def _newest_year_table(losses: pd.DataFrame) -> str:
     whole = losses.dropna(subset="whole")
     after = whole[whole.year == whole.trained_to].pivot(index="year", columns="arm", values="whole")
     before = whole[whole.year > whole.trained_to].pivot(index="year", columns="arm", values="whole")
-    arms = list(losses.arm.unique())
     # Both gains are counted from one loss: that of plain further training, before it has seen the year.
-    gains = after.rsub(before["plain further training"], axis="index").dropna()
+    gains = after[list(SEQUENTIAL)].rsub(before["plain further training"], axis="index").dropna()
     shares = gains["update"] / gains["plain further training"]
-    rows = [[year, *(f"{gains[arm][year]:.3f}" for arm in arms), f"{share:.0%}"] for year, share in shares.items()]
-    return markdown_table(["gain on the newest year", *arms, "share kept"], rows)
+    rows = [[year, *(f"{gains[arm][year]:.3f}" for arm in gains), f"{share:.0%}"] for year, share in shares.items()]
+    return markdown_table(["gain on the newest year", *gains, "share kept"], rows)
 
 
 def _all_years_table(losses: pd.DataFrame) -> str:
@@ -131,7 +132,7 @@ def _all_years_table(losses: pd.DataFrame) -> str:
 
 
 def updates_tables(runner: Runner, data: str) -> str:
-    years = range(PARENT_YEAR, int(split_weeks(data)["train"].year.max()) + 1)
+    years = range(PARENT_YEAR, int(split_weeks(data)["train"].year.max()) + 1, AFRESH_EVERY)
     sequences = runner.run(sequence_run, (({"arm": arm}, {"data": data, "arm": arm}) for arm in SEQUENTIAL))
     afresh = runner.run(afresh_run, (({"arm": AFRESH}, {"data": data, "year": year}) for year in years))
     runs = pd.concat([sequences, afresh])
