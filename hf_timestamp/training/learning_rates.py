@@ -8,6 +8,9 @@ from ..settings import RunSettings
 ADDED_WEIGHT = re.compile(r"\b(time_channel|label_head|label_embedding|language_model\.(classifier|score))\.")
 # A classifier's rate is this over the width of its input, which keeps a step's change of a logit alike at any size.
 CLASSIFIER_STEP = 0.4
+# An update's factors take the time rate in a backbone this wide, and less in a wider one, where a step sums more inputs.
+UPDATE_WIDTH = 128
+UPDATE_HEAD_FACTOR = 2.5
 # Adam's epsilon for a learned lexicon is about the gradient of one occurrence. With less, a token that never came would
 # fall as fast as one that came rises.
 LEARNED_LEXICON_EPSILON = 3e-4
@@ -19,6 +22,7 @@ def part_rates(
     """The rates by part. A weight takes that of the first key that is in its name. `width` is the backbone's."""
     # The parts that take long steps are as fast as they can bear, so a higher time rate leaves them alone.
     capped_rate = min(time_learning_rate, RunSettings.time_learning_rate)
+    update_rate = capped_rate * min(UPDATE_WIDTH / width, 1) ** 0.5
     return {
         "angles.lambda_minus_one": capped_rate / 30,
         "angles.": angle_learning_rate,
@@ -29,10 +33,8 @@ def part_rates(
         "lexicon.weight": 20 * capped_rate,
         "knot_shift.log_scale": 40 * capped_rate,
         "knot_shift.weight": 10 * capped_rate,
-        "head.up": max(capped_rate / 3, backbone_rate),
-        "head.down": max(capped_rate / 3, backbone_rate),
-        ".up": max(capped_rate / 3, backbone_rate),
-        ".down": max(capped_rate / 3, backbone_rate),
+        **dict.fromkeys(["head.up", "head.down"], UPDATE_HEAD_FACTOR * update_rate),
+        **dict.fromkeys([".up", ".down"], max(update_rate, backbone_rate)),
         "time_channel.": time_learning_rate,
         "label_embedding.": 0.3,
         "label_head.": 1e-3,
