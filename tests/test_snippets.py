@@ -12,10 +12,26 @@ import numpy as np
 import pandas as pd
 import pytest
 from benchmarks import interfaces, losses, made_up, memory, timing, training
-from experiments import backtest, dating, export, facts, forecast, habits, jobs, receipt, text, trust, uneven
+from experiments import (
+    backtest,
+    chats,
+    congresses,
+    dating,
+    export,
+    facts,
+    forecast,
+    habits,
+    jobs,
+    receipt,
+    text,
+    trust,
+    uneven,
+    updates,
+)
 from helpers import CHAT_TEMPLATE, ROOT, launch_two, posts, save_backbone, save_encoder
 from transformers import AutoTokenizer
 
+from hf_timestamp import load_corpus
 from hf_timestamp.cli.main import main
 from hf_timestamp.training import checkpoints
 from hf_timestamp.training import export as exporting
@@ -40,6 +56,8 @@ PRINTS = {
     "date": r"(best guess|comes next).*\d{4}-\d\d-\d\d",
     "trust": rf"(attention|alignment|claims).*{NUMBER}",
     "export": rf"KL divergence from the model is {NUMBER}",
+    "chat": r"\n$",
+    "predict": "Wrote 240 rows",
     "push": "^Pushed: nowhere",
 }
 
@@ -56,12 +74,15 @@ def stand_ins(tmp_path_factory):
         save_backbone("llama", folder / name, max_position_embeddings=512)
         AutoTokenizer.from_pretrained(folder / name, chat_template=CHAT_TEMPLATE).save_pretrained(folder / name)
     save_encoder("modernbert", folder / "answerdotai/ModernBERT-base")
+    save_encoder("bert", folder / "sentence-transformers/all-MiniLM-L6-v2")
     frame.to_csv(folder / "posts.csv", index=False)
+    frame.rename(columns={"author": "topic"}).to_csv(folder / "news.csv", index=False)
+    chats.made_up_chats().to_json(folder / "chats.jsonl", orient="records", lines=True, date_format="iso")
     frame.assign(created_at=pd.date_range("2031", periods=len(frame))).to_csv(folder / "new-posts.csv", index=False)
     body, times, noise = frame.body, frame.created_at, np.random.default_rng(0).random((5, len(frame)))
     labels = dict(zip("y_tests y_lib y_changelog y_guides y_activerecord".split(), noise > 0.5, strict=True))
     events = pd.DataFrame({"text": body, "timestamp": times, "source": frame.author})
-    events.assign(**labels).to_parquet(folder / "rails_commits.parquet")
+    events.assign(component=frame.author, **labels).to_parquet(folder / "rails_commits.parquet")
     events.rename(columns={"timestamp": "date"}).to_parquet(folder / "sotu.parquet")
     races = {
         "stream": frame.index // 6,
@@ -113,6 +134,11 @@ def workplace(stand_ins, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "YEARS", ("2003", "2015"))
     monkeypatch.setattr(exporting, "SAMPLE_TOKENS", 8)
     monkeypatch.setattr(facts, "BATCH", 4)
+    monkeypatch.setattr(congresses, "BATCH", 4)
+    monkeypatch.setattr(congresses, "PARENT_CONGRESS", 115)
+    monkeypatch.setattr(updates, "PARENT_YEAR", 2018)
+    monkeypatch.setattr(updates, "CONTEXT", 32)
+    monkeypatch.setattr(chats, "ASKED_TIMES", chats.ASKED_TIMES[:1])
     monkeypatch.setattr(facts, "STEPS", facts.STEPS[:1])
     monkeypatch.setattr(dating, "TFIDF_GRID", dating.TFIDF_GRID[::7])
     monkeypatch.setattr(habits, "READERS", dict.fromkeys(habits.READERS, 4))
@@ -192,6 +218,9 @@ def test_each_snippet_runs(page, workplace, monkeypatch, capfd):
             exec(compile(code, str(page), "exec"), names)
             assert len(printed) >= code.count("print(")
             assert [value for value in printed if value is None or re.fullmatch("|nan", str(value))] == []
+        elif language == "json":
+            (workplace / "snippet.jsonl").write_text(code)
+            assert len(load_corpus("snippet.jsonl")) == 1
         else:
             assert language == "bash"
             for line in code.replace("\\\n", " ").splitlines():

@@ -36,7 +36,7 @@ def load_settings(options: Namespace) -> LoadSettings:
 
 def time_format(options: Namespace) -> dict[str, Any]:
     """The flags that say how to read times, as fields of `TimeFormat`."""
-    return given_flags(options, "timezone", "date_order", "time_unit", "latest_year")
+    return given_flags(options, "timezone", "date_order", "time_unit", "latest_year", "time_format")
 
 
 def read_corpus(options: Namespace, processor: TimestampProcessor | None = None, **more: Any) -> datasets.Dataset:
@@ -54,15 +54,17 @@ def read_corpus(options: Namespace, processor: TimestampProcessor | None = None,
             usual = {role: name for role, name in usual.items() if role not in ("label", "labels")}
         more["time_defaults"] = processor.time_defaults
     more |= {"encoding": options.encoding, "split": options.data_split, "config": options.data_config}
+    more["header"] = not options.no_header
     while True:
         try:
             return load_corpus(options.data, **usual | named | more | time_format(options))
         except MissingColumnError as error:
-            if error.role not in usual or error.role == "label":
+            role = "time" if error.role.startswith("time") else error.role
+            if role not in usual or role == "label":
                 raise
-            if error.role == "source":
+            if role == "source":
                 logger.warning(f"The model's sources came from a column {usual['source']!r}, which this lacks.")
-            del usual[error.role]
+            del usual[role]
 
 
 def print_scores(scores: Scores) -> None:

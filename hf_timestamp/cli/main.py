@@ -85,6 +85,7 @@ def _add_time_format(group: Any) -> None:
         group, "timezone", "the zone of times that name none, such as Europe/Paris", shown_default="UTC", metavar="ZONE"
     )
     _add(group, "date-order", "the order of a date such as 01/02/03", choices=DATE_ORDERS)
+    _add(group, "time-format", "a strptime pattern, for times that are not read without one", metavar="PATTERN")
     _add(group, "time-unit", "what a plain number is", choices=TIME_UNITS)
     _add(
         group, "latest-year", "the latest that two digits can mean", shown_default="this year", type=int, metavar="YEAR"
@@ -101,12 +102,20 @@ def _add_corpus(parser: ArgumentParser, purpose_if_optional: str | None = None) 
         shown_default="the obvious column",
         metavar="NAME",
     )
-    _add(group, "time-column", "", shown_default="the obvious column", metavar="NAME")
+    _add(
+        group,
+        "time-column",
+        "one, or a date's and a clock's",
+        shown_default="the obvious column",
+        nargs="+",
+        metavar="NAME",
+    )
     _add(group, "source-column", "who wrote each event", shown_default="no sources", metavar="NAME")
     _add(group, "stream-column", "events with one value share timelines", shown_default="one stream", metavar="NAME")
     _add_time_format(group)
+    _add(group, "no-header", "the file has none, so columns are named by their numbers, from 0", action="store_true")
     _add(group, "encoding", "the encoding of text files", default=FILE_ENCODING)
-    _add(group, "data-split", "a Hub data set's split", shown_default="train", metavar="NAME")
+    _add(group, "data-split", "a Hub data set's split, or a workbook's sheet", shown_default="train", metavar="NAME")
     _add(group, "data-config", "a Hub data set's configuration", metavar="NAME")
 
 

@@ -3,8 +3,10 @@
 from argparse import Namespace
 from pathlib import Path
 
+from ..data.columns import named_columns
+from ..data.opening import Opening, open_tables
+from ..data.store import reading_options
 from ..data.table_writer import check_output
-from ..data.tables import open_tables
 from ..training.checkpoints import load_for_inference
 from ..training.output_folder import read_run
 from ..training.prediction import predict_columns, write_beside
@@ -19,6 +21,9 @@ def run(options: Namespace) -> None:
     corpus = read_corpus(options, processor, keep_blank_rows=True)
     context_length = options.context_length or (read_run(name) or {}).get("context_length")
     added = predict_columns(model, processor, corpus, context_length)
-    tables = open_tables(options.data, options.encoding, options.data_split, options.data_config)
+    columns = reading_options(corpus)["columns"]
+    wanted = named_columns(columns.get("text"), columns.get("time"))
+    opening = Opening(options.encoding, options.data_split, options.data_config, not options.no_header, wanted)
+    tables = open_tables(options.data, opening)
     names = write_beside(tables, added, output)
     print(f"Wrote {len(added):,} rows to {output}, with the new columns {', '.join(map(repr, names))}.")

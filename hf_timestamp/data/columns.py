@@ -4,7 +4,7 @@ import logging
 import re
 from typing import Any
 
-from ..modeling.time_parsing import read_fields
+from ..modeling.time_spellings import is_no_time, read_fields
 from .tables import Table
 
 logger = logging.getLogger(__name__)
@@ -31,6 +31,11 @@ def loose_name(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()
 
 
+def named_columns(text: Any, time: Any) -> list[str]:
+    """The names among these two arguments of `load_corpus`."""
+    return [name for name in (text, *(time if isinstance(time, list | tuple) else [time])) if isinstance(name, str)]
+
+
 def _listed(names: Any) -> str:
     return ", ".join(map(repr, list(names)[:40]))
 
@@ -38,16 +43,23 @@ def _listed(names: Any) -> str:
 def _option(role: str) -> str:
     if role.startswith("label "):
         return "--label-columns (labels= in Python)"
+    role = role.partition(" ")[0]
     return f"--{role.replace('_', '-')}-column ({role}= in Python)"
 
 
-def find_column(table: Table, sample: dict[str, list[Any]], role: str, wanted: str) -> str:
-    """The column with this name, whatever its letter case and spaces."""
+def find_column(table: Table, sample: dict[str, list[Any]], role: str, wanted: str | int) -> str:
+    """The column with this name, whatever its letter case and spaces, or with this number."""
+    if isinstance(wanted, int) and str(wanted) not in sample and 0 <= wanted < len(names := table.numbered_columns()):
+        return names[wanted]
+    wanted = str(wanted)
 
     def matches(names: Any) -> list[str]:
         return [wanted] if wanted in names else [name for name in names if loose_name(name) == loose_name(wanted)]
 
-    found = matches(sample) or matches(table.all_columns())
+    found = matches(sample)
+    if not found and re.search(r"\.-?[0-9]+(\.|$)", wanted) and table.has_item(wanted):
+        return wanted
+    found = found or matches(table.all_columns())
     if len(found) != 1:
         message = f"{table.name} has no column {wanted!r}. Set {_option(role)} to one of {_listed(sample)}."
         raise MissingColumnError(message, role)
@@ -56,7 +68,7 @@ def find_column(table: Table, sample: dict[str, list[Any]], role: str, wanted: s
 
 def _kind(values: list[Any]) -> str:
     """A column of mostly dates is "time", one of other strings is "text", and the rest are "other"."""
-    texts = [str(value) for value in values if value is not None and str(value).strip()]
+    texts = [str(value) for value in values if value is not None and not is_no_time(str(value))]
     shapes = list(read_fields(texts))
     if 2 * sum(len(rows) for rows, fields in shapes if fields and "year" in fields) > len(texts):
         return "time"
@@ -82,7 +94,7 @@ def guess_column(table: Table, sample: dict[str, list[Any]], role: str, taken: l
     return candidates[0]
 
 
-def choose_columns(table: Table, wanted: dict[str, str | None]) -> dict[str, str]:
+def choose_columns(table: Table, wanted: dict[str, Any]) -> dict[str, str]:
     """The table's column for each role. A role whose name is None is guessed."""
     sample = table.sample()
     if not sample:

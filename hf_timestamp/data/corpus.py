@@ -2,9 +2,11 @@
 
 import json
 import logging
+import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import datasets
@@ -15,13 +17,15 @@ import pyarrow.compute as pc
 
 from ..modeling.configuration_timestamp import IGNORE_INDEX, UNKNOWN_TIME
 from ..modeling.processing_timestamp import MAX_EVENT_CHARACTERS, as_name
-from ..modeling.time_parsing import TimeError, TimeFormat, format_time, parse_times, read_time_column
+from ..modeling.time_parsing import TimeError, TimeFormat, as_time_text, format_time, parse_times, read_time_column
+from ..modeling.time_spellings import is_no_time
 from ..settings import FILE_ENCODING
-from .columns import choose_columns
+from .columns import choose_columns, named_columns
 from .messages import CHAT_FIELDS, ChatReader, find_chats
+from .opening import Opening, open_tables
 from .outliers import find_placeholders
 from .store import READING_NOTE, TIME_TYPE, Store, corpus_times, open_store
-from .tables import Table, Values, open_tables
+from .tables import Table, Values, without_half_characters
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +34,10 @@ LABEL_VALUES = {
     **dict.fromkeys(("0", "0.0", "false", "no"), 0),
     "": IGNORE_INDEX,
 }
+MIDNIGHT = re.compile(r"[T ]00:00:00$")
 TOTALS = ("total", "totals", "grand total")
+
+Column = str | int
 
 
 def _strings(values: Values, table: Table, first_row: int, role: str) -> pa.Array:
@@ -48,15 +55,25 @@ def _strings(values: Values, table: Table, first_row: int, role: str) -> pa.Arra
         strings[row] = as_name(value)
     try:
         return pa.array(strings, pa.string())
-    except UnicodeEncodeError as error:
-        place = table.place(first_row + strings.index(error.object))
-        raise ValueError(f"{place}: the {role} holds half of a character, {error.object[error.start]!a}.") from None
+    except UnicodeEncodeError:
+        return pa.array(without_half_characters(strings, table.name), pa.string())
+
+
+def _join_times(parts: list[Values]) -> list[str]:
+    """A date and a time of day from columns of their own. Without a date, there is no time."""
+    dates, *others = ([as_time_text(value) for value in part] for part in parts)
+    dates = [MIDNIGHT.sub("", date) for date in dates]  # a typed date often comes as its midnight
+    rows = zip(dates, *others, strict=True)
+    return ["" if is_no_time(row[0]) else " ".join(part for part in row if not is_no_time(part)) for row in rows]
 
 
 class _Reader:
     """Streams the tables' texts and names to a store while the parser takes their times."""
 
-    def __init__(self, tables: list[Table], wanted: dict[str, str | None], chats: ChatReader | None) -> None:
+    def __init__(
+        self, tables: list[Table], wanted: dict[str, Any], chats: ChatReader | None, timezone: str | None
+    ) -> None:
+        self.timezone = timezone
         self.tables = tables
         self.chats = chats
         self.wanted = wanted
@@ -71,10 +88,13 @@ class _Reader:
     def time_chunks(self, store: Store) -> Iterator[Any]:
         for table in self.tables:
             columns = self.chats.columns(table) if self.chats else choose_columns(table, self.wanted)
+            self._check_zones(table, columns.get("time"))
             self.wanted |= columns  # what was guessed in the first file holds for the rest
             self.first_rows.append(self.rows)
             for batch in table.batches(list(columns.values())):
                 values = dict(zip(columns, batch, strict=True))
+                if later_parts := [role for role in columns if role.startswith("time ")]:
+                    values["time"] = _join_times([values["time"], *map(values.pop, later_parts)])
                 if self.chats is None:
                     times = values.pop("time")
                     first_row = self.rows - self.first_rows[-1]
@@ -86,6 +106,14 @@ class _Reader:
                 store.write(events)
                 self.rows += len(events)
                 yield times
+
+    def _check_zones(self, table: Table, column: str | None) -> None:
+        if column in table.columns_that_lost_zones and self.timezone not in (None, "UTC"):
+            raise ValueError(
+                f"{table.name}: `datasets` has read {column!r} from JSON, and dropped any zone that its times named, "
+                f"such as Z. So {self.timezone} might shift them wrongly. Give the JSON files themselves, or cast the "
+                "column to strings if its times name no zone."
+            )
 
     def _events(self, strings: dict[str, pa.Array], columns: dict[str, str]) -> pa.Table:
         """One batch's events without their times, from each role's cells and its column's name."""
@@ -196,14 +224,23 @@ def _with_times(
         return joined.finish(description)
 
 
+@contextmanager
+def _refusing_depth(tables: list[Table]) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        names = ", ".join(table.name for table in tables[:5])
+        raise ValueError(f"A record of {names} nests its lists or objects too deeply.") from None
+
+
 def load_corpus(
     data: Any,
-    text: str | None = None,
-    time: str | None = None,
-    source: str | None = None,
-    stream: str | None = None,
+    text: Column | None = None,
+    time: Column | Sequence[Column] | None = None,
+    source: Column | None = None,
+    stream: Column | None = None,
     *,
-    label: str | None = None,
+    label: Column | None = None,
     labels: Sequence[str] = (),
     outcome: str | None = None,
     outcome_time: str | None = None,
@@ -211,7 +248,9 @@ def load_corpus(
     date_order: str | None = None,
     time_unit: str | None = None,
     latest_year: int | None = None,
+    time_format: str | None = None,
     time_defaults: dict[str, Any] | None = None,
+    header: bool = True,
     encoding: str = FILE_ENCODING,
     keep_blank_rows: bool = False,
     split: str | None = None,
@@ -221,40 +260,46 @@ def load_corpus(
 
     Args:
         data: A file, a glob, a folder, a list of those, a Hub data set's name, a `Dataset` or a `DataFrame`.
-        text, time: Column names, with dots for nested fields. Left out, the obvious column is taken. The
-            text may be a column of chats, whose messages may have their own times and sources.
+        text, time: Column names, with dots for nested fields and lists' items, or numbers from 0. Left out, the obvious
+            column is taken. The text may be a column of chats, whose messages may have their own times and sources.
+            The time may be a list, of a date's column and a clock's.
         source: The column that says who wrote each event.
         stream: The column whose events belong in one timeline: a user, a thread, a feed.
         label: The column that names each event's class. A row that has none is left out.
         labels: Columns of yes-or-no labels. They become the column `labels`: lists of 1, 0, or -100 where empty.
         outcome, outcome_time: For `track_record`: how each claim turned out, as a number or a yes or no, and when that
             became known.
-        timezone, date_order, time_unit, latest_year: See `TimeFormat`.
+        timezone, date_order, time_unit, latest_year, time_format: See `TimeFormat`.
         time_defaults: A trained model's `processor.time_defaults`, to read this file as its training file was read.
+        header: Whether a CSV file or a workbook has one.
         encoding: That of text files.
         keep_blank_rows: Whether a row with neither a text nor a time stays, and a line of totals.
-        split, config: Those of a Hub data set.
+        split, config: Those of a Hub data set. `split` also names a workbook's sheet.
 
     Returns:
         The columns `text` and `timestamp` (microseconds, UTC; null if unknown), and any others that are named. A chat
         is one row, at the time of its latest message. It also has `messages` and `tools` as JSON, and the lists
         `message_times` and `source`.
     """
-    form = TimeFormat(timezone, date_order, time_unit, latest_year, time_defaults)
+    form = TimeFormat(timezone, date_order, time_unit, latest_year, time_defaults, time_format)
     roles = {"source": source, "stream": stream, "label": label, "outcome": outcome, "outcome_time": outcome_time}
     names = {role: name for role, name in roles.items() if name is not None}
-    wanted = {"text": text, "time": time, **names} | {f"label {number}": name for number, name in enumerate(labels)}
+    first_part, *later_parts = time if isinstance(time, list | tuple) and time else [time]
+    wanted = {"text": text, "time": first_part, **names}
+    wanted |= {f"time {number}": name for number, name in enumerate(later_parts)}
+    wanted |= {f"label {number}": name for number, name in enumerate(labels)}
     if label is not None and labels:
         raise ValueError("Give --label-column for one class of several, or --label-columns for yes-or-no labels.")
-    tables = open_tables(data, encoding, split, config)
-    chats = find_chats(tables[0], wanted)
-    reader = _Reader(tables, wanted, chats)
+    tables = open_tables(data, Opening(encoding, split, config, header, named_columns(text, time)))
+    with _refusing_depth(tables):
+        chats = find_chats(tables[0], wanted)
+    reader = _Reader(tables, wanted, chats, timezone or (time_defaults or {}).get("timezone"))
     schema = pa.schema([(role, pa.float64() if role == "outcome" else pa.string()) for role in ("text", *names)])
     if labels:
         schema = schema.append(pa.field("labels", pa.list_(pa.int8())))
     if chats is not None:
         schema = CHAT_FIELDS
-    with open_store(schema) as store:
+    with open_store(schema) as store, _refusing_depth(tables):
         try:
             timestamps, settled = read_time_column(reader.time_chunks(store), form)
             times = {"timestamp": timestamps}
@@ -271,6 +316,8 @@ def load_corpus(
         if chats is not None:
             times["timestamp"], message_times = chats.spread(timestamps)
         columns = {role: reader.wanted.get(role) for role in ("text", "time", "label")} | {"labels": list(labels)}
+        if later_parts:
+            columns["time"] = [name for role, name in reader.wanted.items() if role.partition(" ")[0] == "time"]
         reading = {
             "time_defaults": settled,
             "source_column": reader.wanted.get("source"),

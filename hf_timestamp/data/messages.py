@@ -16,7 +16,7 @@ from ..modeling.processing_timestamp import as_name
 from ..modeling.text_tokens import content_text
 from ..modeling.time_parsing import is_missing
 from .columns import USUAL_NAMES, MissingColumnError, find_column, guess_column, loose_name
-from .tables import Table, Values
+from .tables import Table, Values, without_half_characters
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def _holds_chats(cells: list[Any]) -> bool:
 @cache
 def _time_field(fields: tuple[str, ...], named: str | None) -> str | None:
     """Which of a message's fields holds its time."""
-    for names in ({loose_name(named or "")}, *USUAL_NAMES["time"]):
+    for names in ({loose_name(str(named or ""))}, *USUAL_NAMES["time"]):
         if found := [field for field in fields if loose_name(field) in names]:
             return found[0]
     return None
@@ -166,7 +166,12 @@ class ChatReader:
             )
             self.sizes.append(len(plain))
             self.is_system.extend(message["role"] == "system" for message in plain)
-        return pa.Table.from_pylist(events, CHAT_FIELDS), times
+        try:
+            return pa.Table.from_pylist(events, CHAT_FIELDS), times
+        except UnicodeEncodeError:
+            fields = {name: [event[name] for event in events] for name in CHAT_FIELDS.names}
+            fields |= {name: without_half_characters(fields[name], place(0)) for name in ("text", "messages")}
+            return pa.table(fields, CHAT_FIELDS), times
 
     def row_of(self, message: int) -> int:
         """The chat that holds the message with this index."""
@@ -184,7 +189,7 @@ class ChatReader:
 def find_chats(table: Table, wanted: dict[str, Any]) -> ChatReader | None:
     """A reader, if the text column holds chats. `wanted` has the name that was given for each role, or None."""
     sample = table.sample()
-    names = CHAT_COLUMNS if wanted["text"] is None else [loose_name(wanted["text"])]
+    names = CHAT_COLUMNS if wanted["text"] is None else [loose_name(str(wanted["text"]))]
     found = [name for name in sample if loose_name(name) in names and _holds_chats(sample[name])]
     if not found:
         return None
@@ -192,5 +197,5 @@ def find_chats(table: Table, wanted: dict[str, Any]) -> ChatReader | None:
         logger.warning(f"{table.name} has chats too. To train on those, give --text-column {found[0]}.")
         return None
     if others := [role for role in wanted if role not in ("text", "time", "source", "stream")]:
-        raise ValueError(f"{table.name} holds chats, which take no {others[0].split()[0]} column.")
+        raise ValueError(f"{table.name} holds chats, which take no further {others[0].split()[0]} column.")
     return ChatReader(found[0], wanted["time"], wanted.get("source"))

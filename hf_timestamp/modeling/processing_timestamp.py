@@ -27,6 +27,7 @@ from .configuration_timestamp import (
 from .private_push import PrivateByDefault
 from .text_tokens import ChatTokens, encode, encode_keeping, plain_messages, tokenize_chat, truncate_pair
 from .time_parsing import TIME_OPTIONS, TimeFormat, as_python, is_missing, parse_call_times, spell_time
+from .time_spellings import Fields  # noqa: F401  # see above
 
 Example = dict[str, np.ndarray]  # input_ids, timestamps and source_ids, each int64 (length,)
 NOT_GIVEN: Any = ...  # the same object in the installed code and in a checkpoint's

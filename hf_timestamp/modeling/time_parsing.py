@@ -5,18 +5,18 @@ turn fields into instants, and `read_time_column` decides for the whole column w
 """
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import numpy as np
 
 from .configuration_timestamp import CYCLE_SECONDS, DAY_US, SECOND_US, UNKNOWN_TIME, require_choice
+from .time_spellings import Fields, read_fields, read_pattern
 
 INVALID = UNKNOWN_TIME + 1  # stands for fields that name no instant
 FIRST_US = int(np.datetime64("0001-01-02", "us").astype(np.int64))
@@ -26,135 +26,12 @@ UNIT_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 TIME_UNITS = ("year", "yyyymmdd", "spreadsheet", *UNIT_NANOSECONDS)
 
+# The abbreviations that RFC 2822 defines. A given zone's own outrank them.
+ZONE_HOURS = {"Z": 0, "UT": 0, "UTC": 0, "GMT": 0}
+ZONE_HOURS |= {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
+HOUR_US = 3600 * SECOND_US
+
 NOW, UNKNOWN = "now", "unknown"  # in a call, but never in a file
-
-MAX_CHARACTERS = 100
-_ZEROS = str.maketrans("123456789", "0" * 9)
-_MONTHS = "january february march april may june july august september october november december".split()
-_MONTH_NUMBERS = {name: n for n, month in enumerate(_MONTHS, 1) for name in (month, month[:3])} | {"sept": 9}
-_ZONE_HOURS = {"z": 0, "ut": 0, "utc": 0, "gmt": 0}  # the names that RFC 2822 defines
-_ZONE_HOURS |= {"est": -5, "edt": -4, "cst": -6, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}
-
-_NUMBER = re.compile(r"\s*(?P<sign>[+-])?(?P<whole>0{1,19})(\.(?P<fraction>0*))?\s*")
-_FRACTION = r"([.,](?P<fraction>0+))?"
-_MERIDIEM = r"\s*(?P<meridiem>[ap])\.?m\b\.?"
-_ZONE = (
-    rf"(\s*(?P<zone>{'|'.join(_ZONE_HOURS)})(?![a-z]))?"
-    r"(\s*(?P<sign>[+-])(?P<offset_hour>00|0(?!0))(:?(?P<offset_minute>00)(:(?P<offset_second>00))?)?(?!0)"
-    r"(\s*(\([a-z ]+\)|\[[a-z_/]+\]|[a-z]{3,4}\s*$))?)?"
-)
-_CLOCKS = [
-    re.compile(clock + _ZONE)
-    for clock in (
-        rf"((?<=0)t|\bat\s+|(?<=/0000):|(?<![0:+-]))(?P<hour>00?):(?P<minute>00)(:(?P<second>00){_FRACTION})?"
-        rf"({_MERIDIEM})?",
-        rf"(?<=0)t(?P<hour>00)((?P<minute>00)((?P<second>00){_FRACTION})?)?",
-        rf"(\bat\s+)?\b(?P<hour>00?){_MERIDIEM}",
-    )
-]
-_WEEKDAY = re.compile(r"\b(mon|tue|tues|wed|wednes|thu|thur|thurs|fri|sat|satur|sun)(day)?\b\.?")
-_GAP, _NAME, _DAY = r"[\s,./-]*", r"(?P<month_name>[a-z]+)", r"(?P<day>00?)(st|nd|rd|th)?(?!0)"
-_DATES = [
-    re.compile(rf"[\s,]*{date}[\s,]*")
-    for date in (
-        r"(?P<year>0000)(?P<mark>[-/.])(?P<month>00?)((?P=mark)(?P<day>00?))?",
-        r"(?P<year>0000)(?P<month>00)(?P<day>00)",
-        r"(?P<year>0000)-?w(?P<week>00)(-?(?P<day>0))?",
-        r"(?P<year>0000)-(?P<day_of_year>000)",
-        r"(?P<first>00?)(?P<mark>[-/.]) ?(?P<middle>00?)(?P=mark) ?(?P<year>0000|00)",
-        r"(?P<month>00?)[-/](?P<year>0000)",
-        rf"{_NAME}{_GAP}(?P<year>0000)",
-        rf"{_NAME}{_GAP}{_DAY}{_GAP}'?(?P<year>0000|00)",
-        rf"{_DAY}(\s+of)?{_GAP}{_NAME}{_GAP}'?(?P<year>0000|00)",
-        rf"(?P<year>0000){_GAP}{_NAME}({_GAP}{_DAY})?",
-    )
-]
-
-Fields = dict[str, np.ndarray]
-Layout = tuple[dict[str, slice], dict[str, int]]  # where the digits of each field are, and the fields that words fix
-
-
-def _blank(shape: str, match: re.Match[str] | None) -> str:
-    return shape if match is None else shape[: match.start()] + " " * len(match[0]) + shape[match.end() :]
-
-
-def _first_found(matches: Iterable[re.Match[str] | None]) -> re.Match[str] | None:
-    return next((match for match in matches if match), None)
-
-
-def _match_shape(shape: str) -> list[re.Match[str]]:
-    """The match of a number, or those of a date and any clock. There are none for an unknown spelling."""
-    if number := _NUMBER.fullmatch(shape):
-        return [number]
-    clock = _first_found(pattern.search(shape) for pattern in _CLOCKS)
-    rest = _blank(shape, clock)
-    rest = _blank(rest, _WEEKDAY.search(rest))
-    calendar = _first_found(pattern.fullmatch(rest) for pattern in _DATES)
-    if calendar is None:
-        return []
-    if clock is None:
-        return [calendar]
-    names_a_day = any(calendar.groupdict().get(name) for name in ("day", "day_of_year", "first"))
-    return [calendar, clock] if names_a_day else []
-
-
-@lru_cache(maxsize=4096)
-def _layout(shape: str) -> Layout | None:
-    """What a lower-case shape says, or None if it is no known spelling."""
-    matches = _match_shape(shape)
-    if not matches:
-        return None
-    digits, words = {}, {}
-    for match in matches:
-        for name, text in match.groupdict(default="").items():
-            if text.startswith("0"):
-                digits[name] = slice(*match.span(name))
-            elif text:
-                words[name] = text
-    fixed = {f"{name}_digits": span.stop - span.start for name, span in digits.items() if name in ("year", "whole")}
-    if "month_name" in words:
-        if words["month_name"] not in _MONTH_NUMBERS:
-            return None
-        fixed["month"] = _MONTH_NUMBERS[words["month_name"]]
-    if "first" in digits:
-        fixed["dashes"] = words["mark"] == "-"
-    if "sign" in words:
-        fixed["sign"] = -1 if words["sign"] == "-" else 1
-    elif "zone" in words:
-        fixed |= {"sign": -1, "offset_hour": -_ZONE_HOURS[words["zone"]]}
-    if "meridiem" in words:
-        fixed["afternoon"] = words["meridiem"] == "p"
-    return digits, fixed
-
-
-def read_fields(texts: Sequence[str]) -> Iterator[tuple[np.ndarray, Fields | None]]:
-    """Yields the rows of each shape with their int64 fields, or with None if they are unreadable. Skips blank texts.
-
-    Texts with the same shape (the text with each digit as 0) have their fields in the same columns. So the patterns run
-    once for each shape, and NumPy reads the digits of all its rows at once.
-
-    A date has `year`, and either `month` or the undecided `first` and `middle`; a plain number has `whole`.
-    `fraction` is in billionths.
-    """
-    groups: dict[str, list[int]] = defaultdict(list)
-    for row, text in enumerate(texts):
-        groups[text.translate(_ZEROS)].append(row)
-    for shape, rows in groups.items():
-        if not shape.strip():
-            continue
-        layout = _layout(shape.lower()) if len(shape) <= MAX_CHARACTERS else None
-        if layout is None:
-            yield np.array(rows), None
-            continue
-        digit_spans, fixed = layout
-        characters = np.array([texts[row] for row in rows]).view(np.int32).reshape(len(rows), -1)
-        fields = {name: np.broadcast_to(np.int64(value), len(rows)) for name, value in fixed.items()}
-        for name, span in digit_spans.items():
-            width = 9 if name == "fraction" else span.stop - span.start
-            digits = characters[:, span][:, :width] - ord("0")
-            place_values = 10 ** np.arange(width - 1, -1, -1, dtype=np.int64)
-            fields[name] = digits @ place_values[: digits.shape[1]]
-        yield np.array(rows), fields
 
 
 def format_time(time_us: int) -> str:
@@ -206,6 +83,23 @@ def _from_local(times: np.ndarray, timezone: str | None) -> np.ndarray:
     return result
 
 
+def _from_abbreviated(times: np.ndarray, abbreviation: str, timezone: str | None) -> np.ndarray:
+    """Wall-clock times to UTC. The abbreviation means what it did in the `timezone`, at that hour or in that year."""
+
+    def offset_us(hour: int) -> int:
+        for days in (0, 91, -91, 182, -182) if timezone else ():
+            with suppress(OverflowError):
+                local = datetime(1970, 1, 1, tzinfo=ZoneInfo(str(timezone))) + timedelta(days=days, hours=hour)
+                for time in (local, local.replace(fold=1)):
+                    if str(time.tzname()).upper() == abbreviation:
+                        return (time.utcoffset() or timedelta()) // timedelta(microseconds=1)
+        return ZONE_HOURS[abbreviation] * HOUR_US if abbreviation in ZONE_HOURS else INVALID
+
+    hours, index = np.unique(times // HOUR_US if timezone else 0 * times, return_inverse=True)
+    offsets = np.array([offset_us(hour) for hour in hours.tolist()], dtype=np.int64)[index]
+    return np.where((times == INVALID) | (offsets == INVALID), INVALID, times - offsets)
+
+
 def _days(year: np.ndarray, fields: Fields) -> tuple[np.ndarray, np.ndarray]:
     """Days since 1970, and whether the calendar has such a day."""
 
@@ -236,6 +130,10 @@ def _from_calendar(fields: Fields, timezone: str | None, latest_year: int) -> np
         hour = hour % 12 + 12 * fields["afternoon"]
     times = days * DAY_US + (hour * 3600 + minute * 60 + second) * SECOND_US
     times += fields.get("fraction", zero) // 1000
+    if "zone" in fields:
+        abbreviation = np.base_repr(fields["zone"][0], 36)
+        is_universal = ZONE_HOURS.get(abbreviation) == 0
+        return _from_abbreviated(np.where(valid, times, INVALID), abbreviation, None if is_universal else timezone)
     if "offset_hour" not in fields:
         return _from_local(np.where(valid, times, INVALID), timezone)
     hours, minutes, seconds = (fields.get(f"offset_{name}", zero) for name in ("hour", "minute", "second"))
@@ -266,6 +164,16 @@ def _from_number(fields: Fields, unit: str, timezone: str | None) -> np.ndarray:
     return np.where((sign > 0) & (fraction == 0), _from_calendar(calendar, timezone, 0), INVALID)
 
 
+def _check_pattern(pattern: str) -> None:
+    try:
+        spelled = datetime(2012, 3, 4, tzinfo=UTC).strftime(pattern)
+        problem = None if datetime.strptime(spelled, pattern).year == 2012 else "it has no year"
+    except (ValueError, re.error) as error:
+        problem = str(error)
+    if problem:
+        raise ValueError(f'time_format is {pattern!r}: {problem}. Give a strptime pattern, such as "%d.%m.%Y %H:%M".')
+
+
 @dataclass(frozen=True)
 class TimeFormat:
     """Settles what the values themselves leave open.
@@ -278,6 +186,7 @@ class TimeFormat:
         latest_year: The latest year that a two-digit year can mean. This year by default.
         time_defaults: How a model's training file was read, as its processor keeps it. These stand in for options that
             are not given: the date order wherever it fits, and the unit for numbers as long as the file's were.
+        time_format: A strptime pattern that every time follows. As one of the `time_defaults`, it is only tried first.
     """
 
     timezone: str | None = None
@@ -285,8 +194,11 @@ class TimeFormat:
     time_unit: str | None = None
     latest_year: int | None = None
     time_defaults: dict[str, Any] | None = None
+    time_format: str | None = None
 
     def __post_init__(self) -> None:
+        if self.time_format is not None:
+            _check_pattern(self.time_format)
         if self.date_order is not None:
             require_choice("date_order", self.date_order, DATE_ORDERS)
         if self.time_unit is not None:
@@ -323,7 +235,8 @@ def as_python(value: Any) -> Any:
     return value.item() if hasattr(value, "item") and not isinstance(value, np.datetime64) else value
 
 
-def _as_text(value: Any) -> str:
+def as_time_text(value: Any) -> str:
+    """Any value as the text that the parser reads."""
     value = as_python(value)
     if is_missing(value):
         return ""
@@ -332,6 +245,14 @@ def _as_text(value: Any) -> str:
     if isinstance(value, np.datetime64):
         value = value.astype("datetime64[us]")
     return value.isoformat() if isinstance(value, date) else str(value)
+
+
+def _unreadable(text: str) -> str:
+    """The error's message, with the option that may help."""
+    advice = "Give its pattern with --time-format (time_format= in Python)"
+    if any(fields and "zone" in fields for _, fields in read_fields([text])):
+        advice += ", or with --timezone a zone that uses its abbreviation"
+    return f"cannot read {_show(text)} as a time. {advice}."
 
 
 def _show(text: str) -> str:
@@ -368,7 +289,7 @@ class _Undecided:
             if other_row != row:
                 clash = f"in the same day and month order as {_show(other_text)}"
                 raise TimeError(f"cannot read {_show(text)} as a time {clash}.", row)
-        raise TimeError(f"cannot read {_show(text)} as a time.", row)
+        raise TimeError(_unreadable(text), row)
 
     def decide(self, likely: Callable[[dict[str, np.ndarray]], list[str]]) -> tuple[np.ndarray, list[str]]:
         """The rows' times, and the `likely` readings, which must all give those."""
@@ -449,14 +370,32 @@ class _ColumnReader:
             times = _from_local(values.view(np.int64), None if chunk.type.tz else self.timezone)
         else:
             chunk = chunk.to_pylist() if hasattr(chunk, "to_pylist") else chunk
-            values = [value if isinstance(value, str) else _as_text(value) for value in chunk]
-            times = self._read_texts(values)
+            values = [value if isinstance(value, str) else as_time_text(value) for value in chunk]
+            times = self._read_by_pattern(chunk, values) if "time_format" in self.options else self._read_texts(values)
         invalid = np.flatnonzero(~_in_range(times) & (times != UNKNOWN_TIME))
         if len(invalid):
             row = int(invalid[0])
-            raise TimeError(f"cannot read {_show(str(values[row]))} as a time.", self.num_rows + row)
+            message = _unreadable(str(values[row]))
+            if self.form.time_format is not None:
+                message = f"cannot read {_show(str(values[row]))} by the --time-format {self.form.time_format!r}."
+            raise TimeError(message, self.num_rows + row)
         self.chunks.append(times)
         self.num_rows += len(times)
+
+    def _read_by_pattern(self, chunk: Any, texts: list[str]) -> np.ndarray:
+        """A date object needs no pattern. Nor does any time if the pattern is only that of a model's training file."""
+        times, rest = np.full(len(texts), UNKNOWN_TIME), [""] * len(texts)
+        values = list(chunk)
+        for rows, fields in read_pattern(texts, self.options["time_format"]):
+            if fields is not None:
+                times[rows] = _from_calendar(fields, self.timezone, self.latest_year)
+                continue
+            for row in rows:
+                if self.form.time_format is None or isinstance(values[row], date | np.datetime64):
+                    rest[row] = texts[row]
+                else:
+                    times[row] = INVALID
+        return np.where(times == UNKNOWN_TIME, self._read_texts(rest), times)
 
     def _read_texts(self, texts: list[str]) -> np.ndarray:
         times = np.full(len(texts), UNKNOWN_TIME)

@@ -8,7 +8,7 @@ from ..settings import RunSettings
 ADDED_WEIGHT = re.compile(r"\b(time_channel|label_head|label_embedding|language_model\.(classifier|score))\.")
 # A classifier's rate is this over the width of its input, which keeps a step's change of a logit alike at any size.
 CLASSIFIER_STEP = 0.4
-# An update's factors take the time rate in a backbone this wide, and less in a wider one, where a step sums more inputs.
+# An update's factors take the time rate in a backbone this wide, and less in a wider one, which sums more inputs.
 UPDATE_WIDTH = 128
 UPDATE_HEAD_FACTOR = 2.5
 # Adam's epsilon for a learned lexicon is about the gradient of one occurrence. With less, a token that never came would

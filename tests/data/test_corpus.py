@@ -170,9 +170,9 @@ def test_guesses_and_gaps_are_reported_and_no_row_is_dropped(tmp_path, caplog):
         ("a.csv.gz", gzip.compress(CSV.encode())[:-20], "cannot be read"),
         ("a.jsonl", '{"text": "a", "time": 2020}\n{"text": \n', "line 2 is not valid JSON"),
         ("a.jsonl", '{"text": ["a"], "time": 2020}\n', "row 1.*is a list"),
-        ("a.jsonl", '{"text": "\\ud83d", "time": 2020}\n', "row 1.*half of a character"),
+        ("a.docx", "", "extensions"),
         ("a.parquet", "not parquet", "cannot be read"),
-        ("a.xlsx", "", "extensions"),
+        ("a.xlsx", "", "as a workbook"),
     ],
     ids=range(20),
 )
