@@ -7,6 +7,7 @@ import shutil
 import sys
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -106,6 +107,7 @@ class QuickRunner:
     """Runs each of an experiment's jobs for three steps, with its first seed alone. `arms` gets those that it names."""
 
     arms = set()
+    folder = Path()
 
     def __init__(self, *args):
         pass

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jinja2 import TemplateError
 
+from .. import __version__
 from ..modeling.configuration_timestamp import UNKNOWN_SOURCE, UNKNOWN_TIME
 from ..modeling.processing_timestamp import Example, TimestampProcessor
 from ..modeling.text_tokens import ChatTokens, plain_messages, tokenize_chat
@@ -91,7 +92,7 @@ class ChatDataset(Contexts):
         require_chat_template(processor)
         super().__init__(corpus, processor, context_length, dropout, seed, hide_times)
         tokenize = partial(_tokenize_chats, processor=processor, context_length=context_length)
-        settings: Any = (processor.chat_template, processor.tokenizer.chat_template, context_length)
+        settings: Any = (processor.chat_template, processor.tokenizer.chat_template, context_length, __version__)
         self.tokens = cached_tokens(corpus, processor.tokenizer, tokenize, settings)
         offsets, sizes = (read_column(self.tokens, name) for name in ("window_offsets", "window_sizes"))
         counts = pc.list_value_length(offsets).to_numpy()

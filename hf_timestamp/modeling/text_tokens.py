@@ -118,23 +118,30 @@ def _marked(message: Mapping[str, Any], index: int) -> dict[str, Any]:
 
 
 def _content_spans(tokenizer: Any, messages: Messages, options: dict[str, Any]) -> tuple[str, list[Span]]:
-    """The rendered chat, and where each message's content starts and ends in it, or the name of its last tool call."""
+    """The rendered chat, and where each message's content starts and ends in it, with its tool calls."""
     render = partial(tokenizer.apply_chat_template, tokenize=False, **options)
     text = render(list(messages))
     parts = _MARK.split(render([_marked(message, index) for index, message in enumerate(messages)]))
     pieces, marks = parts[::2], [int(mark) for mark in parts[1::2]]
     if "".join(pieces) != text or marks != sorted(marks) or len(set(marks)) != len(messages):
         raise ValueError("The chat template rewrites, drops or reorders messages, so their tokens cannot be dated.")
+
+    def shared_length(other: str) -> int:
+        return len(os.path.commonprefix([other, text]))
+
     places = np.cumsum([len(piece) for piece in pieces[:-1]])
     spans: list[Span] = []
     for index, message in enumerate(messages):
         own = places[np.equal(marks, index)].tolist()
-        start = own[0]
-        if index and (message.get("tool_calls") or len(own) == 1):  # no mark opens it, so it starts after its prompt
-            prompt = render(list(messages[:index]), add_generation_prompt=True)
-            after_prompt = len(os.path.commonprefix([prompt, text]))
+        start, end = own[0], own[-1]
+        if calls := message.get("tool_calls"):
+            # A result may repeat its call's name. The arguments end just inside what the chat so far ends with.
+            end = own[: len(calls) + 2 * bool(message["content"].strip())][-1]
+            end = max(end, shared_length(render(list(messages[: index + 1])).rstrip()) - 1)
+        if index and (calls or len(own) == 1):  # no mark opens it, so it starts after its prompt
+            after_prompt = shared_length(render(list(messages[:index]), add_generation_prompt=True))
             start = after_prompt if spans[-1][1] <= after_prompt <= start else start
-        spans.append((start, own[-1]))
+        spans.append((start, end))
     return text, spans
 
 
@@ -216,7 +223,7 @@ def tokenize_chat(tokenizer: Any, messages: Messages, split_special_tokens: bool
     content_starts, message_ends = [], []
     is_reply = np.zeros(len(ids), dtype=bool)
     for message, (start, end), next_start in zip(messages, content_spans, next_starts, strict=True):
-        closing = np.flatnonzero(is_special & (token_starts >= end) & (token_starts < next_start))
+        closing = np.flatnonzero(is_special & (token_ends > end) & (token_starts < next_start))
         message_end = closing[0] + 1 if len(closing) else int((token_starts < end).sum())
         content_starts.append((token_ends <= start).sum())
         is_reply[content_starts[-1] : message_end] = message["role"] == "assistant"

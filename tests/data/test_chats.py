@@ -99,6 +99,15 @@ def test_a_tool_call_is_scored_and_its_result_is_not(tmp_path, kind, template, w
     assert ("listed" in processor.decode(example["input_ids"])) == (template == TOOL_TEMPLATE)
 
 
+def test_a_call_may_hold_special_tokens_and_its_result_may_repeat_its_name(tmp_path):
+    template = TOOL_TEMPLATE.replace("{{ call.function | tojson }}", "{{ call.function.name }}<s>more")
+    result = "{% elif message.role == 'tool' %}{{ messages[1].tool_calls[0].function.name }}{{ message.content }}"
+    template = template.replace("{% else %}", result + "{% else %}")
+    processor = processor_with(template)
+    example = ChatDataset(load_corpus(saved(tmp_path, [{"messages": WITH_TOOLS, "time": "2020"}])), processor)[0]
+    assert scored_text(processor, example) == "CALL look<s>more</s>Gold.</s>"
+
+
 def test_a_template_may_drop_the_reasoning_that_opens_a_reply(tmp_path):
     row = {"messages": [PLAIN[0], {"role": "assistant", "content": "<think>Hm</think>Gold."}], "time": "2020"}
     processor = processor_with(TOOL_TEMPLATE)
