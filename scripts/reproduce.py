@@ -2,6 +2,7 @@
 
 backtest      whether alignment predicts which passages later discourse approached
 chats         whether a chat model answers as of the date, with default flags
+classes       classifiers from a few hundred rows, with default flags
 congresses    who held an office, after learning one Congress at a time
 dating        the dates of passages from addresses that were not trained on
 export        how closely a stock checkpoint for one year follows its model
@@ -26,6 +27,7 @@ from pathlib import Path
 
 from experiments.backtest import backtest_tables
 from experiments.chats import chats_tables
+from experiments.classes import classes_tables
 from experiments.congresses import congresses_tables
 from experiments.dating import dating_tables
 from experiments.export import export_tables
@@ -44,6 +46,7 @@ from experiments.updates import updates_tables
 TABLES = {
     "backtest": backtest_tables,
     "chats": chats_tables,
+    "classes": classes_tables,
     "congresses": congresses_tables,
     "dating": dating_tables,
     "export": export_tables,
@@ -76,7 +79,7 @@ def main() -> None:
     for name in ("congresses", "facts"):
         experiments.choices[name].add_argument("--data", required=True, help="the officeholders' Parquet file")
     experiments.choices["polls"].add_argument("--data", required=True, help="the polls' Parquet file")
-    for name in ("labels", "uneven", "updates"):
+    for name in ("classes", "labels", "uneven", "updates"):
         experiments.choices[name].add_argument("--data", required=True, help="the commits' Parquet file")
     experiments.choices["latest"].add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     options = parser.parse_args()

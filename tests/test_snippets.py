@@ -16,6 +16,7 @@ from benchmarks import interfaces, losses, made_up, memory, timing, training
 from experiments import (
     backtest,
     chats,
+    classes,
     congresses,
     dating,
     export,
@@ -136,6 +137,9 @@ def workplace(stand_ins, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "YEARS", ("2003", "2015"))
     monkeypatch.setattr(exporting, "SAMPLE_TOKENS", 8)
     monkeypatch.setattr(facts, "BATCH", 4)
+    monkeypatch.setattr(classes, "TRAINED_ROWS", 100)
+    monkeypatch.setattr(classes, "TESTED_ROWS", 50)
+    monkeypatch.setattr(classes, "DATE_RULES", dict(list(classes.DATE_RULES.items())[:1]))
     monkeypatch.setattr(congresses, "BATCH", 4)
     monkeypatch.setattr(congresses, "PARENT_CONGRESS", 115)
     monkeypatch.setattr(updates, "PARENT_YEAR", 2018)

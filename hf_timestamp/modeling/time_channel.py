@@ -137,7 +137,9 @@ class TimeChannel(KeepsFloat32, TimestampPreTrainedModel):
             self.lexicon = CountedLexicon(config)
         elif config.lexicon_size:
             self.lexicon = LearnedLexicon(config, config.lexicon_size)
-        self.class_lexicon = LearnedLexicon(config, config.num_labels) if config.class_rates else None
+        self.class_lexicon = None
+        if config.class_rates:
+            self.class_lexicon = LearnedLexicon(config, config.num_labels, config.found_cycles_seconds)
         self.angles = SirenAngles(config) if has_angles else None
         self.generator = ElapsedTimeGenerator(config) if config.generator else None
 

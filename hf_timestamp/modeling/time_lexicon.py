@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import initialization as init
 
 from .configuration_timestamp import TimestampConfig
-from .time_encoding import Ramps, bumps, normalise_times
+from .time_encoding import Ramps, bumps, cycle_features, normalise_times
 
 STARTING_GAIN = 0.7  # below 1, since a model also reads the date from the text
 # Outside the counted times, the fine level falls to 1/e in this share of their range.
@@ -142,16 +142,17 @@ class LearnedLexicon(nn.Module):
 
     That is a broken line through time. Its weights are steps, not heights, so what one year teaches carries on to the
     next. An unknown time gets w₀, the mean over the training events. Labels have this kind, and so do the tokens of a
-    checkpoint of format 1.
+    checkpoint of format 1. Classes also have a weight for the cosine and the sine of each of the `cycles_seconds`.
     """
 
     tokens: Tensor
 
-    def __init__(self, config: TimestampConfig, size: int) -> None:
+    def __init__(self, config: TimestampConfig, size: int, cycles_seconds: Sequence[float] = ()) -> None:
         super().__init__()
+        self.cycles_seconds = list(cycles_seconds)
         self.num_first_spans = len(config.spans_us)
         self.ramps = Ramps(config.spans_us + config.added_spans_us)
-        self.weight = nn.Parameter(torch.empty(size, 1 + len(self.ramps.spans_us)))
+        self.weight = nn.Parameter(torch.empty(size, 1 + 2 * len(cycles_seconds) + len(self.ramps.spans_us)))
         self.register_buffer("tokens", torch.empty(size, dtype=torch.int64))
 
     def reset_parameters(self) -> None:
@@ -163,6 +164,9 @@ class LearnedLexicon(nn.Module):
         ramps = self.ramps(times).to(self.weight)
         middles = torch.arange(ramps.shape[1], device=ramps.device) + 0.5
         mean_ramps = (1 - middles / self.num_first_spans).clamp(min=0)
-        features = nn.functional.pad((ramps - mean_ramps) * known[:, None], (1, 0), value=1.0)
+        waves = [wave[:, None].float().to(ramps) for wave in cycle_features(times, self.cycles_seconds)]
+        features = nn.functional.pad(
+            torch.cat([*waves, ramps - mean_ramps], dim=-1) * known[:, None], (1, 0), value=1.0
+        )
         # The clone outlives the forward pass, after which FSDP and offloading take the parameter away.
         return LogitBias(features=features[time_index], weight=self.weight.clone(), token_ids=self.tokens.long())
