@@ -210,7 +210,7 @@ class RunSettings(LoadSettings):
     # The names that the user set, even to their defaults. A model that is trained further must agree with those.
     given: Collection[str] = ()
     # Whether the user gave no length for the run, so that `MIN_STEPS` holds.
-    chooses_epochs: bool = False
+    chooses_epochs: bool = field(default=False, compare=False)
 
     @property
     def has_frozen_base(self) -> bool:

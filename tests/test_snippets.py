@@ -142,7 +142,7 @@ def workplace(stand_ins, tmp_path, monkeypatch):
     monkeypatch.setattr(classes, "DATE_RULES", dict(list(classes.DATE_RULES.items())[:1]))
     monkeypatch.setattr(congresses, "BATCH", 4)
     monkeypatch.setattr(congresses, "PARENT_CONGRESS", 115)
-    monkeypatch.setattr(updates, "PARENT_YEAR", 2018)
+    monkeypatch.setattr(updates, "PARENT_YEAR", 2016)
     monkeypatch.setattr(updates, "CONTEXT", 32)
     monkeypatch.setattr(chats, "ASKED_TIMES", chats.ASKED_TIMES[:1])
     monkeypatch.setattr(facts, "STEPS", facts.STEPS[:1])

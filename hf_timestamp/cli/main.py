@@ -128,6 +128,7 @@ def _add_labels(parser: ArgumentParser) -> None:
 def _add_run(parser: ArgumentParser, model: str | None = None, output_dir: str | None = None) -> Any:
     """The flags of every command that trains. Returns their group."""
     parser.epilog = "Every flag of transformers' TrainingArguments works too, such as --learning-rate and --bf16."
+    parser.set_defaults(training_flags=[])
     group = parser.add_argument_group("run")
     _add(group, "model", "a Hub name or a folder", required=model is None, default=model)
     _add(group, "output-dir", "where the results go", required=output_dir is None, default=output_dir)

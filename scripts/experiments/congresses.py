@@ -26,9 +26,9 @@ def split_congresses(data: str) -> tuple[pd.DataFrame, pd.DataFrame]:
     return facts[~is_asked], facts[is_asked & changes]
 
 
-def wrong_answers(model: Any, processor: Any, asked: pd.DataFrame) -> float:
+def _score(model: Any, processor: Any, asked: pd.DataFrame) -> tuple[float, float]:
     contexts = TimelineDataset(load_corpus(asked[["text", "timestamp"]]), processor, 128, "single", dropout=0)
-    return score_answers(model, contexts, asked)[0]
+    return score_answers(model, contexts, asked)
 
 
 def congresses_run(data: str, arm: str, steps: int | None = None) -> dict[str, Any]:
@@ -44,14 +44,14 @@ def congresses_run(data: str, arm: str, steps: int | None = None) -> dict[str, A
             model, processor = train_on(start, facts, folder, settings, max_steps=max_steps, **training)
             start = str(folder)
             for congress, part in asked[asked.congress <= newest].groupby("congress"):
-                rows.append((int(newest), int(congress), wrong_answers(model, processor, part)))
+                rows.append((int(newest), int(congress), *_score(model, processor, part)))
     return {"errors": rows}
 
 
 def congresses_tables(runner: Runner, data: str) -> str:
     rows = []
     for run in runner.run(congresses_run, (({"arm": arm}, {"data": data, "arm": arm}) for arm in ARMS)).itertuples():
-        errors = pd.DataFrame(run.errors, columns=["trained_to", "congress", "wrong"])
+        errors = pd.DataFrame(run.errors, columns=["trained_to", "congress", "wrong", "loss"])
         stages = {"when it was the newest": errors.congress, "at the end": errors.trained_to.max()}
         for when, trained_to in stages.items():
             rows.append([run.arm, when, *errors.wrong[errors.trained_to == trained_to].map("{:.1%}".format)])

@@ -119,7 +119,7 @@ def test_a_frozen_head_is_neither_copied_nor_given_a_gradient(corpus, tmp_path, 
     save_backbone("llama", tmp_path, vocab_size=20_000)
     model, processor = add_timestamps_with_weights(tmp_path, "embedding", corpus=corpus, lexicon_size=200)
     if learned:  # as in format 1
-        model.time_channel.lexicon = shake(LearnedLexicon(model.config).apply(reset_module))
+        model.time_channel.lexicon = shake(LearnedLexicon(model.config, model.config.lexicon_size).apply(reset_module))
     inputs = processor("abcabc", "2005", return_tensors="pt")
     model.freeze_backbone()
     with LargestTensor() as largest:
