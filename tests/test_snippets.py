@@ -144,6 +144,7 @@ def workplace(stand_ins, tmp_path, monkeypatch):
     monkeypatch.setattr(congresses, "PARENT_CONGRESS", 115)
     monkeypatch.setattr(updates, "PARENT_YEAR", 2016)
     monkeypatch.setattr(updates, "CONTEXT", 32)
+    monkeypatch.setattr(updates, "AFRESH_EVERY", 3)
     monkeypatch.setattr(chats, "ASKED_TIMES", chats.ASKED_TIMES[:1])
     monkeypatch.setattr(facts, "STEPS", facts.STEPS[:1])
     monkeypatch.setattr(dating, "TFIDF_GRID", dating.TFIDF_GRID[::7])

@@ -240,7 +240,11 @@ def cache_decode_time(decoder: Any, time_inputs: dict[str, Tensor], tokens: Tens
 
     timestamps = last_column("timestamps")
     output = decoder.time_channel(timestamps, last_column("source_ids"), torch.zeros_like(timestamps, dtype=torch.bool))
-    return output if output.low_rank is None else output._replace(low_rank=output.low_rank.to(decoder.dtype))
+    return (
+        output
+        if output.low_rank is None
+        else output._replace(low_rank=output.low_rank.for_decoding(decoder.dtype, len(tokens)))
+    )
 
 
 def _check_position_limit(decoder: Any, inputs: dict[str, Any], positions: Tensor) -> None:

@@ -21,10 +21,15 @@ class LowRank(NamedTuple):
     gates: Tensor | None  # (batch, length, columns), or None if all are 1
     down: tuple[Tensor, ...]  # (inputs, columns)
     up: tuple[Tensor, ...]  # (outputs, columns)
+    batched: tuple[tuple[Tensor, Tensor], ...] | None = None  # each layer's (down, upᵀ), with a batch dimension
 
-    def to(self, dtype: torch.dtype) -> "LowRank":
-        """The same, with its factors cast once for many calls."""
-        return LowRank(self.gates, *(tuple(factor.to(dtype) for factor in factors) for factors in (self.down, self.up)))
+    def for_decoding(self, dtype: torch.dtype, batch_size: int) -> "LowRank":
+        """Lays the factors out once for many calls. For one token, an operation costs more than its arithmetic."""
+        if self.gates is not None or torch.is_grad_enabled():
+            return self
+        down = [factor.to(dtype).T.contiguous().T.expand(batch_size, -1, -1) for factor in self.down]
+        up = [factor.to(dtype).T.contiguous().expand(batch_size, -1, -1) for factor in self.up]
+        return self._replace(batched=tuple(zip(down, up, strict=True)))
 
 
 class UpdateOutput(NamedTuple):
@@ -68,7 +73,7 @@ class HeadUpdate(nn.Module):
 
     def forward(self, gate: Tensor) -> LogitBias:
         # Each column of a `LogitBias` holds a constant, which the first column takes back.
-        weight = torch.cat([(self.bias - self.up.sum(-1))[:, None], self.up], dim=-1)
+        weight = torch.cat([(self.bias - self.up.sum(-1))[None], self.up.T]).T  # one token reads it faster by columns
         slopes = None if self.down is None else nn.functional.pad(self.down.T * self.state_unit, (0, 0, 1, 0))
         return LogitBias(gate.expand(-1, -1, weight.shape[1]), weight, self.tokens.long(), slopes)
 

@@ -23,12 +23,11 @@ class _RunningLayer(threading.local):
 _running_layer = _RunningLayer()
 
 
-def _hand_on(attention: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+def _hand_on(attention: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
     """An attention module's pre-hook."""
     if LOW_RANK_KEYWORD not in kwargs:
         raise ValueError(f"No `timestamps` reached this {type(attention).__name__}, so time would have no effect.")
     _running_layer.low_rank = kwargs[LOW_RANK_KEYWORD]
-    return args, {name: value for name, value in kwargs.items() if name != LOW_RANK_KEYWORD}
 
 
 def _let_go(decoder: nn.Module, args: tuple, output: Any) -> None:
@@ -46,7 +45,12 @@ class _AddLowRank:
         low_rank = _running_layer.low_rank
         if low_rank is None:
             return output
-        columns = args[0] @ low_rank.down[self.index].to(args[0])
+        inputs = args[0]
+        if low_rank.batched is not None:
+            down, up = low_rank.batched[self.index]
+            if inputs.dtype is output.dtype is up.dtype and inputs.device == up.device:
+                return output.baddbmm_(inputs.bmm(down), up)
+        columns = inputs @ low_rank.down[self.index].to(inputs)
         if low_rank.gates is not None:
             columns = columns * low_rank.gates.to(columns)
         return output + nn.functional.linear(columns, low_rank.up[self.index].to(columns)).to(output.dtype)

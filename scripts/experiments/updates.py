@@ -28,7 +28,7 @@ SEQUENTIAL: dict[str, dict[str, Any]] = {
     "plain further training": {"past": "change"},
     "written date": {"mode": "ordinal", "write_date": "Written in %B %Y."},
 }
-AFRESH, AFRESH_EVERY = "afresh on everything", 4  # years between its runs, each of which is far longer than an update
+AFRESH, AFRESH_EVERY = "afresh on everything", 6  # years between its runs, each of which is far longer than an update
 
 
 def split_weeks(data: str) -> dict[str, pd.DataFrame]:
@@ -132,10 +132,12 @@ def _all_years_table(losses: pd.DataFrame) -> str:
 
 
 def updates_tables(runner: Runner, data: str) -> str:
-    years = range(PARENT_YEAR, int(split_weeks(data)["train"].year.max()) + 1, AFRESH_EVERY)
+    years = range(PARENT_YEAR + AFRESH_EVERY, int(split_weeks(data)["train"].year.max()) + 1, AFRESH_EVERY)
     sequences = runner.run(sequence_run, (({"arm": arm}, {"data": data, "arm": arm}) for arm in SEQUENTIAL))
     afresh = runner.run(afresh_run, (({"arm": AFRESH}, {"data": data, "year": year}) for year in years))
     runs = pd.concat([sequences, afresh])
     losses = pd.concat([pd.DataFrame(run.losses).assign(arm=run.arm) for run in runs.itertuples()], ignore_index=True)
+    parent = losses[(losses.arm == "update") & (losses.trained_to == PARENT_YEAR)]  # it was trained afresh
+    losses = pd.concat([losses, parent.assign(arm=AFRESH)], ignore_index=True)
     plot_losses(losses, runner.folder / "updates.png")
     return f"{_newest_year_table(losses)}\n\n{_all_years_table(losses)}\n\nThe plot is {runner.folder / 'updates.png'}."

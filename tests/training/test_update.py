@@ -97,6 +97,8 @@ def test_each_token_takes_the_update_of_its_own_time(convert, tmp_path, family, 
     tokens, stepwise = generated(model, inputs)
     dated = {name: inputs[name][:, -1:].expand_as(tokens) for name in ("timestamps", "source_ids")}
     close(stepwise, model(tokens, **dated).logits[:, -1 - GENERATION["max_new_tokens"] : -1], 1e-3)
+    alone = generated(model, processor("The state of the Union", times[2], return_tensors="pt"))[1]
+    close(alone[0], stepwise[2], 1e-3)
     model.train()(**inputs, labels=inputs.input_ids).loss.backward()
     assert all((weight.grad is not None) == weight.requires_grad for weight in model.parameters())
 
