@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..data.store import corpus_times, encode_column
+from ..data.store import corpus_times, encode_column, has_chats
 from ..data.time_arguments import as_dates, read_time, read_times
 from ..modeling.configuration_timestamp import UNKNOWN_SOURCE, UNKNOWN_TIME
 from ..modeling.processing_timestamp import Example, Timeline, TimestampProcessor
@@ -106,6 +106,10 @@ class Receipt:
 def _latest_events(timeline: datasets.Dataset, processor: TimestampProcessor, time: int, room: int) -> pd.DataFrame:
     """The `tokens`, `time` and `source` of the latest events up to `time` that fit in `room` tokens, oldest first."""
     times = corpus_times(timeline)
+    if has_chats(timeline):
+        raise ValueError(
+            "A receipt needs one source for each event, and a chat has several. Give a row for each message."
+        )
     if "source" not in timeline.column_names:
         raise ValueError("A receipt needs each event's source. Name its column with --source-column (source=).")
     names, index = encode_column(timeline, "source")

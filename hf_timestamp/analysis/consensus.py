@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from ..data.collator import TimestampPaddingCollator
 from ..data.outliers import usual_range, without_outliers
-from ..data.store import corpus_times, encode_column, read_column, reading_options
+from ..data.store import corpus_times, encode_column, has_chats, read_column, reading_options
 from ..data.time_arguments import parse_duration, read_time
 from ..modeling.configuration_timestamp import SECOND_US, UNKNOWN_SOURCE, UNKNOWN_TIME
 from ..modeling.processing_timestamp import TimestampProcessor
@@ -272,6 +272,8 @@ def track_record(
         For each source, highest `score` first: its `claims`, their `mean` with a 95% interval from `low` to `high`, and
         the `score`, which is that mean with ten claims of the overall mean added, so that no lucky claim leads.
     """
+    if has_chats(corpus):
+        raise ValueError("A track record needs one source for each event. Give a row for each message of a chat.")
     if "source" not in corpus.column_names:
         raise ValueError("A track record needs each event's source. Name its column with --source-column (source=).")
     until_us = None
