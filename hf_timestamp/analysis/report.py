@@ -47,22 +47,24 @@ def _class_table(results: dict[str, Any]) -> pd.DataFrame:
 
 
 def did_time_help(results: dict[str, Any]) -> list[str]:
-    """For a classifier, a sentence on each arm against no time, in each split."""
+    """For a classifier, a sentence on each arm against no time, in each split. A gain must beat any control too."""
+    accuracies = {(row["arm"], row["against"], row["split"]): row["accuracy"] for row in results["class_scores"]}
     sentences = []
-    for row in results["class_scores"]:
-        if row["against"] != "ordinal" or row["arm"].endswith("_shuffled"):
+    for (arm, against, split), gain in accuracies.items():
+        if against != "ordinal" or arm.endswith("_shuffled"):
             continue
-        interval, answer = row["accuracy"]["interval"], "not clearly"
-        if interval is None:
+        gains = {"no time": gain}
+        if control := accuracies.get((arm, f"{arm}_shuffled", split)):
+            gains["shuffled dates"] = control
+        answer = "not clearly"
+        if gain["interval"] is None:
             answer = "too few seeds to tell"
-        elif interval[0] > 0:
+        elif all(each["interval"][0] > 0 for each in gains.values()):
             answer = "yes"
-        elif interval[1] < 0:
+        elif gain["interval"][1] < 0:
             answer = "no, it did harm"
-        sentences.append(
-            f"{row['arm']}, on {SPLIT_NAMES[row['split']]} events: {answer}. Its accuracy is "
-            f"{_percent(row['accuracy'], '+.1%')} against no time."
-        )
+        figures = ", and ".join(f"{_percent(each, '+.1%')} against {name}" for name, each in gains.items())
+        sentences.append(f"{arm}, on {SPLIT_NAMES[split]} events: {answer}. Its accuracy is {figures}.")
     return sentences
 
 

@@ -33,9 +33,11 @@ def run(options: Namespace) -> None:
         raise ValueError("A comparison resumes and evaluates by itself, and pushes nothing. Drop the flag for that.")
     if folder.exists() and any(folder.iterdir()) and not (folder / RUNS_FOLDER).is_dir():
         raise ValueError(f"{folder} already exists and holds no comparison. Choose another --output-dir.")
-    usual_arms = USUAL_ARMS
+    usual_arms, shuffled = USUAL_ARMS, options.shuffled
     if options.label_column is not None:
         usual_arms = ["ordinal", TEXT_PREFIX, "default"]  # many encoders have no RoPE to turn
+        if options.arms is None:
+            shuffled = [*shuffled, "default"]  # its class rates learn how common each class is, with any dates
         if "max_eval_contexts" not in settings.given:
             settings = replace(settings, max_eval_contexts=COMPARE_CLASSIFIED_EVENTS)
     seeds = options.seeds or (COMPARE_SEEDS if options.seed is None else [options.seed])
@@ -45,7 +47,7 @@ def run(options: Namespace) -> None:
             raise ValueError(f"{options.model} is a masked LM, not a causal one. To compare it, give --label-column.")
         arms = plan_arms(
             options.arms or usual_arms,
-            shuffled=options.shuffled,
+            shuffled=shuffled,
             triplet=settings.mode if options.triplet else None,
             sources=has_sources(corpus),
         )

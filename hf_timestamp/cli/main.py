@@ -178,7 +178,7 @@ def _compare(parser: ArgumentParser) -> None:
         group,
         "arms",
         f"any of {', '.join(ARMS)}",
-        shown_default="the modes and text_prefix; for classes, ordinal, text_prefix and default",
+        shown_default="the modes and text_prefix; for classes, ordinal, text_prefix, default and its control",
         nargs="+",
         choices=ARMS,
         metavar="ARM",

@@ -28,7 +28,7 @@ SEQUENTIAL: dict[str, dict[str, Any]] = {
     "plain further training": {"past": "change"},
     "written date": {"mode": "ordinal", "write_date": "Written in %B %Y."},
 }
-AFRESH, AFRESH_EVERY = "afresh on everything", 6  # years between its runs, each of which is far longer than an update
+AFRESH, AFRESH_EVERY = "afresh on everything", 12  # years between its runs, each of which is far longer than an update
 
 
 def split_weeks(data: str) -> dict[str, pd.DataFrame]:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -131,9 +132,9 @@ def test_further_training_keeps_the_classes(folder, capsys):
 
 
 def test_a_comparison_says_that_time_helped(folder, capsys):
-    flags = "--label-column topic --arms ordinal default --seeds 0 1 --max-steps 40 --heldout-fraction 0.2"
+    flags = "--label-column topic --prefix-formats %Y --seeds 0 1 2 --max-steps 40 --heldout-fraction 0.2"
     main(["compare", *command(folder, "bert", "comparison", flags)])
-    assert "default, on held-out events: yes." in capsys.readouterr().out
+    assert re.search("default, on held-out events: yes.*against shuffled dates", capsys.readouterr().out)
     assert "Did time help?" in (folder / "comparison/report.html").read_text()
 
 
