@@ -40,6 +40,7 @@ TRAINING_DEFAULTS = {
     "num_train_epochs": 1.0,
     "warmup_steps": 0.05,
     "logging_steps": 10,
+    "logging_first_step": True,
     "save_total_limit": 2,
     "hub_private_repo": True,
     "ddp_find_unused_parameters": False,

@@ -135,7 +135,9 @@ def _latest_events(timeline: datasets.Dataset, processor: TimestampProcessor, ti
         tokens = [ids[opening - room :]]
     if len(tokens) < len(times):
         later, older = len(times) - len(rows), len(rows) - len(tokens)
-        logger.warning(f"Reading {len(tokens):,} events: {later:,} are after the query, and {older:,} do not fit.")
+        logger.warning(
+            f"Reading {len(tokens):,} events, without {later:,} after the query and {older:,} too old to fit."
+        )
     rows = rows[: len(tokens)]
     sources = np.array([*names, "(no source)"], dtype=object)[index[rows]]
     return pd.DataFrame({"tokens": tokens, "time": times[rows], "source": sources})[::-1]

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 SHOWN_SOURCES = 5
 SHOWN_DATES = 9
+LEAST_LEAD = 1.1  # a writer is named only if this many times as likely as by chance
 
 
 def _read(name: str, encoding: str) -> str:
@@ -85,14 +86,15 @@ def _print_json(
 
 
 def _headline(name: str, dating: Dating | None, shares: pd.Series | None) -> str:
-    answers = []
-    if dating is not None:
-        answers.append(f"around {show_time(dating.best, span=dating.high - dating.low)}")
+    text = repr(one_line(name))
+    answers = [] if dating is None else [f"around {show_time(dating.best, span=dating.high - dating.low)}"]
     if shares is not None:
-        answers.append(
-            f"by {one_line(shares.index[0])!r} ({shares.iloc[0]:.1%}, where chance is {1 / len(shares):.1%})"
-        )
-    return f"{one_line(name)!r} was most likely written {', '.join(answers)}."
+        share, chance = shares.iloc[0], 1 / len(shares)
+        if len(shares) > 1 and share < LEAST_LEAD * chance:
+            when = f" It was most likely written {answers[0]}." if answers else ""
+            return f"No writer stands out for {text}.{when}"
+        answers.append(f"by {one_line(shares.index[0])!r} ({share:.1%}, where chance is {chance:.1%})")
+    return f"{text} was most likely written {', '.join(answers)}."
 
 
 def _interval_row(dating: Dating) -> dict[str, str]:

@@ -23,6 +23,7 @@ PROMPT_WORDS = 3
 PROMPT_CHARACTERS = 40
 NEW_TOKENS = 24
 LINE_CHARACTERS = 200
+FEW_STEPS = 20
 
 
 def continue_text(model: Any, processor: Any, inputs: Any, max_new_tokens: int, **options: Any) -> str:
@@ -95,6 +96,9 @@ def print_outcome(run: FinishedRun) -> None:
         print("This model is not given the date.")
     else:
         print(use_of_dates(run.scores) or "Nothing was held out, so there is no telling whether it uses the date.")
+    if run.steps < FEW_STEPS:
+        steps = "one step" if run.steps == 1 else f"{run.steps} steps"
+        print(f"The run had only {steps}, so the weights learned little. For more, raise --max-steps, or add text.")
 
 
 def print_ending(run: FinishedRun, corpus: datasets.Dataset, folder: str) -> None:

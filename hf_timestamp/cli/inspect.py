@@ -22,6 +22,8 @@ SHOWN_WORDS = 8
 def _headline(found: Inspection) -> str:
     first, last = (time[:10] for time in found.time_range)
     if not any(period.strength for period in found.periods):
+        if found.rising or found.falling:
+            return f"This model follows the date from {first} to {last} by its counts of words alone."
         return "This model has no learned response to the date."
     cycles = dict.fromkeys(period.period for period in found.periods if period.kind == "found")
     search = f"a cycle of {' and one of '.join(cycles)}" if cycles else "no cycle that a search found"

@@ -54,7 +54,7 @@ def print_receipt(corpus: datasets.Dataset, options: Namespace, model: Any, proc
         print(_headline(found.sources, scored))
         top = found.sources.sort_values("left_out", kind="stable").head(SHOWN_SOURCES)
         table = top.assign(**{name: top[name].map("{:.1%}".format) for name in ("attention", "chance")})
-        print_table(f"The {len(top)} of {len(found.sources):,} sources that it would miss most", table, "+.3f")
+        print_table(f"The sources that it would miss most: {len(top)} of {len(found.sources):,}", table, "+.3f")
         print(
             "Chance is the attention that those places draw, whoever writes there. left_out is the change, without "
             f"the source, in the {scored}'s log-likelihood of {found.log_likelihood:.3f}."

@@ -345,4 +345,4 @@ def describe_corpus(corpus: datasets.Dataset) -> str:
     times = corpus_times(corpus)
     known = times[times != UNKNOWN_TIME]
     span = f" from {format_time(known.min())} to {format_time(known.max())} UTC" if len(known) else ""
-    return f"{len(times):,} events{span}"
+    return f"1 event{span}" if len(times) == 1 else f"{len(times):,} events{span}"

@@ -67,6 +67,7 @@ class FinishedRun(NamedTuple):
     scores: Scores
     change: dict[str, float] | None
     is_sharded: bool
+    steps: int
 
 
 def training_defaults() -> dict[str, Any]:
@@ -102,12 +103,19 @@ def check_room_for_dates(model: Any, contexts: Contexts) -> None:
         raise ValueError(f"With the dates written in, a context is too long. {error} Lower --context-length.") from None
 
 
+def _total_batch_size(args: TrainingArguments) -> int:
+    return args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+
+
+def _steps_an_epoch(contexts: Contexts, args: TrainingArguments) -> int:
+    return math.ceil(len(contexts) / _total_batch_size(args))
+
+
 def _enough_epochs(contexts: Contexts, args: TrainingArguments) -> float:
     """A pass over a few hundred chats or labels is too few steps to learn from. Plain text takes one in any case."""
     if isinstance(contexts, TimelineDataset) and contexts.labels is None:
         return args.num_train_epochs
-    batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    return min(math.ceil(MIN_STEPS / math.ceil(len(contexts) / batch_size)), MAX_EPOCHS)
+    return min(math.ceil(MIN_STEPS / _steps_an_epoch(contexts, args)), MAX_EPOCHS)
 
 
 def build_trainer(
@@ -117,6 +125,10 @@ def build_trainer(
     check_room_for_dates(model, contexts)
     if settings.chooses_epochs:
         args.num_train_epochs = _enough_epochs(contexts, args)
+    steps = args.max_steps if args.max_steps > 0 else args.num_train_epochs * _steps_an_epoch(contexts, args)
+    if steps <= 1:
+        args = copy.copy(args)
+        args.warmup_steps = 0  # a warm-up starts at a rate of zero, so this run would change no weight
     trainer = TimestampTrainer(
         model=model,
         args=args,
@@ -184,7 +196,8 @@ def finetune(
                 finish_run(folder, run)
         if args.push_to_hub:
             trainer.push_folder(folder, "End of training")
-    return FinishedRun(trainer.model.eval(), trainer.processing_class, scores, changed, trainer.is_fsdp_enabled)
+    model, steps = trainer.model.eval(), trainer.state.global_step
+    return FinishedRun(model, trainer.processing_class, scores, changed, trainer.is_fsdp_enabled, steps)
 
 
 def _prepare(
@@ -193,7 +206,7 @@ def _prepare(
     """The trainer, the splits, and the settings that tell this run from any other."""
     run = settings.to_dict() | {key: getattr(args, key) for key in _FIXED_ON_RESUME}
     del run["max_eval_contexts"], run["attn_implementation"]  # they change no weight, beyond rounding
-    run["batch_size"] = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    run["batch_size"] = _total_batch_size(args)
     run |= {"corpus": corpus._fingerprint, "model": Path(name).name}
     if isinstance(resume, str):
         if read_run(resume) is None:

@@ -74,7 +74,7 @@ def test_later_events_are_not_read_and_the_latest_are_kept(convert, caplog):
     model, processor = convert()
     receipt = source_receipt(model, processor, timeline(), "q", "2002", context_length=7)
     assert list(receipt.sources.index) == ["bo"]
-    assert "1 are after the query, and 1 do not fit" in caplog.text
+    assert "without 1 after the query and 1 too old to fit" in caplog.text
     assert source_receipt(model, processor, timeline(), "q", "2001", context_length=6).sources.tokens.item() == 2
     assert "only its last 2 fit" in caplog.text
     with pytest.raises(ValueError, match="every event is later"):

@@ -11,6 +11,7 @@ from helpers import posts
 
 from hf_timestamp import load_corpus, source_receipt
 from hf_timestamp.analysis.conclusion import conclude
+from hf_timestamp.cli.date import _headline as date_headline
 from hf_timestamp.cli.main import COMMANDS, EXAMPLES, build_parser, main
 from hf_timestamp.cli.scores import use_of_dates
 from hf_timestamp.training.metrics import paired_difference
@@ -42,6 +43,23 @@ def test_train_shows_no_dicts_and_ends_with_an_answer_and_a_command_that_runs(ba
     assert printed(capsys, output.out.splitlines()[-1].removeprefix("  hf-timestamp")).out.startswith("[201")
 
 
+def test_a_file_that_fills_one_step_is_learned_from(backbone, trained, tmp_path, capsys):
+    posts().head(20).assign(created_at=pd.date_range("2031", periods=20)).to_csv(tmp_path / "few.csv")
+    for name, model in (("first", backbone()), ("update", trained)):
+        words = f"train --model {model} --data {tmp_path}/few.csv --output-dir {tmp_path / name} --logging-steps 1"
+        assert "only one step" in printed(capsys, words).out
+        first_step = json.loads((tmp_path / name / "trainer_state.json").read_text())["log_history"][0]
+        assert first_step["learning_rate"] > 0
+    assert "in a corpus with" in printed(capsys, f"inspect {tmp_path}/first").out.splitlines()[0]
+
+
+def test_a_model_that_has_only_counted_names_no_writer(backbone, posts_csv, tmp_path, capsys):
+    rates = "--learning-rate 0 --time-learning-rate 0"
+    printed(capsys, f"train --model {backbone()} --data {posts_csv} --output-dir {tmp_path} {RUN} {rates}")
+    assert printed(capsys, f"date {tmp_path} --text xyzzyx").out.startswith("No writer stands out for 'xyzzyx'. It was")
+    assert "by its counts of words alone" in printed(capsys, f"inspect {tmp_path}").out
+
+
 def test_a_terminal_gets_one_bar_with_the_loss(backbone, posts_csv, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     output = printed(capsys, f"train --model {backbone()} --data {posts_csv} --output-dir {tmp_path} {RUN}")
@@ -63,7 +81,9 @@ def test_inspect_names_the_words_that_rose_and_fell(trained, capsys):
 
 def test_date_leads_with_its_guess_beside_chance(trained, capsys):
     first_line = printed(capsys, f"date {trained} --text xyzzyx").out.splitlines()[0]
-    assert re.fullmatch(r"'xyzzyx' was most likely written around 201.*, by .*, where chance is 33.3%\)\.", first_line)
+    assert re.search(r"most likely written around 201", first_line)
+    lead = date_headline("xyz", None, pd.Series({"ann": 0.7, "bob": 0.3}))
+    assert lead == "'xyz' was most likely written by 'ann' (70.0%, where chance is 50.0%)."
 
 
 def test_the_receipt_reads_a_context_of_training_and_leads_by_leaving_out(trained, posts_csv, capsys):
