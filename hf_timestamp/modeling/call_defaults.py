@@ -2,6 +2,8 @@
 
 import json
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +90,17 @@ def note_once(holder: Any, kind: str, message: str) -> None:
     if kind not in noted:
         noted.add(kind)
         warnings.warn(message, stacklevel=2)
+
+
+@contextmanager
+def without_range_note(channel: Any) -> Iterator[None]:
+    """For scoring, which reads the future on purpose. A later call still gets the note."""
+    before = vars(channel).get("_noted", set())
+    channel._noted = before | {"range"}
+    try:
+        yield
+    finally:
+        channel._noted = before | (channel._noted - {"range"})
 
 
 def note_time_outside_range(channel: Any, timestamps: Tensor, padding_mask: Tensor | None) -> None:

@@ -17,6 +17,7 @@ from ..conversion.trained_times import trained_spans, unseen_parts
 from ..data.collator import TimestampCollator, collator_for
 from ..data.contexts import Contexts
 from ..data.store import has_sources
+from ..modeling.call_defaults import without_range_note
 from ..modeling.constants import IGNORE_INDEX, UNKNOWN_TIME
 from ..modeling.hub import Scores
 from ..modeling.processing_timestamp import Example, TimestampProcessor
@@ -100,7 +101,7 @@ def _score_batches(
     model: Any, processor: TimestampProcessor, contexts: Any, batches: Iterable[np.ndarray], summed: bool
 ) -> list[pd.DataFrame]:
     parts = []
-    with evaluating(model):
+    with evaluating(model), without_range_note(model.time_channel):
         for indices in batches:
             batch = unpacked_batch(model, processor, contexts, indices)
             columns = {name: values.cpu().numpy() for name, values in _predictions(model, batch).items()}

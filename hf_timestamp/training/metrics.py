@@ -104,7 +104,8 @@ def class_estimate(
     if min(predicted.shape) < 2:
         return {"value": float(whole.mean()), "interval": None}
     margin = _margin(whole, [by_seed(draw).mean() for draw in _draws(len(truth))], len(truth))
-    return {"value": float(whole.mean()), "interval": [whole.mean() - margin, whole.mean() + margin]}
+    value, lowest = float(whole.mean()), 0.0 if rival is None else -1.0
+    return {"value": value, "interval": [max(value - margin, lowest), min(value + margin, 1.0)]}
 
 
 def paired_difference(differences: np.ndarray, counts: np.ndarray) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from helpers import add_timestamps_with_weights, close, gap, posts, refusal, sav
 from sklearn.metrics import f1_score
 from transformers import AutoModelForSequenceClassification, AutoProcessor
 
-from hf_timestamp import load_corpus
+from hf_timestamp import evaluate, load_corpus
 from hf_timestamp.cli.main import main
 from hf_timestamp.training.metrics import accuracy, class_estimate, macro_f1
 
@@ -126,6 +126,16 @@ def test_an_encoder_trains_as_a_masked_lm_and_then_as_a_classifier(folder, capsy
     assert "text-classification" in refusal(capsys, "predict", folder / "masked", "--data", "a", "--output", "b.csv")
 
 
+@pytest.mark.filterwarnings("error:.*outside the range")
+def test_scoring_the_future_does_not_use_up_the_warning_of_a_time_outside_the_range(folder):
+    model = AutoModelForSequenceClassification.from_pretrained(folder / "model")
+    processor = AutoProcessor.from_pretrained(folder / "model")
+    future = pd.DataFrame({"text": "The same", "time": ["2030", "2031"], "topic": CLASSES[:2]})
+    assert evaluate(model, processor, load_corpus(future, label="topic"))["events"] == 2
+    with pytest.warns(UserWarning, match="outside the range"):
+        model(**processor("The same", "2030", return_tensors="pt"))
+
+
 def test_further_training_keeps_the_classes(folder, capsys):
     assert train(folder, "model", "further", "--max-steps 2")["heldout"]["accuracy"] > 0.9
     assert "no class 'False'" in refusal(capsys, "train", *command(folder, "model", "no", "--label-column tall"))
@@ -169,5 +179,6 @@ def test_the_metrics_and_their_intervals():
     assert macro_f1(truth % 4, first) == pytest.approx(f1_score(truth % 4, first, average="macro"))
     low, high = class_estimate(accuracy, truth, np.stack([first, first]))["interval"]
     assert (high - low) / 2 == pytest.approx(1.96 * (0.2 * 0.8 / 400) ** 0.5, rel=0.15)
+    assert class_estimate(accuracy, truth, np.stack([truth, first]))["interval"] == [0, 1]
     lead = class_estimate(accuracy, truth, np.stack([truth, truth]), rival=np.stack([first, second]))
     assert lead["interval"][0] > 0.4 and lead["value"] == pytest.approx(0.8, abs=0.05)
