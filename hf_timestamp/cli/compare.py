@@ -26,7 +26,7 @@ from .train import read_settings, read_training_arguments
 RUNS_FOLDER = "comparison_runs"
 # The flags that the `train` command for the best arm leaves out. It also leaves out any for the Hub, such as a token.
 OWN_FLAGS = """arms seeds shuffled triplet prefix-formats validate keep-models output-dir mode heldout-fraction
-    future-fraction max-eval-contexts""".split()
+    future-fraction max-eval-contexts max-steps""".split()
 
 
 def _train_flags(words: list[str]) -> list[str]:

@@ -110,7 +110,7 @@ def test_compare_counts_its_runs_and_opens_with_a_command_that_runs(backbone, tm
     assert "default (a learned time embedding)" in output.out.splitlines()[1]
     page = (tmp_path / "out/report.html").read_text()
     assert page.index("hf-timestamp train") < page.index("<table") and "<b>" not in page
-    assert "secret" not in output.out + page
+    assert "secret" not in output.out + page and "--max-steps 20" not in output.out + page
     printed(capsys, re.search(r"^  hf-timestamp (train .*)", output.out, re.M)[1])
     assert json.loads((tmp_path / "my-model/config.json").read_text())["mode"] == "embedding"
 
