@@ -92,7 +92,7 @@ def test_a_comparison_reports_every_arm_and_control(flags, tmp_path, capsys):
     for row in found["differences"]:
         ours, theirs = (np.mean(arms[row[side]][f"{row['split']}_loss"]) for side in ("arm", "against"))
         assert row["difference"] == pytest.approx(ours - theirs)
-    assert "no clear difference" in output and list(arms["rotation"]["lambda"][0]) == ["2", "4"]
+    assert "no clear difference" in output and list(arms["rotation"]["lambda"][0]) == ["1", "2", "4"]
     page = (tmp_path / "report.html").read_text()
     assert page.count('src="data:image/svg+xml') == page.count("src=") == 3 and "href" not in page
 
