@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -81,9 +82,10 @@ def test_inspect_names_the_words_that_rose_and_fell(trained, capsys):
 
 def test_date_leads_with_its_guess_beside_chance(trained, capsys):
     first_line = printed(capsys, f"date {trained} --text xyzzyx").out.splitlines()[0]
-    assert re.search(r"most likely written around 201", first_line)
-    lead = date_headline("xyz", None, pd.Series({"ann": 0.7, "bob": 0.3}))
-    assert lead == "'xyz' was most likely written by 'ann' (70.0%, where chance is 50.0%)."
+    assert re.fullmatch(r"No writer stands out for 'xyzzyx'\. It was most likely written around 201\S+\.", first_line)
+    dating = SimpleNamespace(best=pd.Timestamp("2015-06-01"), low=pd.Timestamp("2010"), high=pd.Timestamp("2019"))
+    lead = date_headline("xyz", dating, pd.Series({"ann": 0.7, "bob": 0.3}))
+    assert lead == "'xyz' was most likely written around 2015-06-01, by 'ann' (70.0%, where chance is 50.0%)."
 
 
 def test_the_receipt_reads_a_context_of_training_and_leads_by_leaving_out(trained, posts_csv, capsys):
